@@ -1,0 +1,23 @@
+PYTHON ?= python3
+VENV ?= .venv
+
+.PHONY: demo install test lint
+
+demo: install
+	$(VENV)/bin/python pb_sac_continuous.py --env-id Pendulum-v1 --total-timesteps 15000 --pb-update-freq 5000 \
+		--pb-trajectories 1000 --reward-min -16.3 --threshold -250
+
+install: $(VENV)/installed
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: install
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy

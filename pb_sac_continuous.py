@@ -1,0 +1,1726 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "imageio>=2.34", "moviepy>=2.1", "mujoco>=3.2", "numpy>=2.0",
+#   "pygame-ce>=2.5", "scipy>=1.13", "torch>=2.7", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
+# ]
+# ///
+"""PB-SAC for continuous actions: trains a policy and certifies a lower bound on its return.
+
+    python pb_sac_continuous.py --env-id Humanoid-v5
+    python pb_sac_continuous.py --env-id Pendulum-v1 --total-timesteps 15000 --reward-min -16.3 --threshold -250
+
+Soft Actor-Critic, plus a periodic PAC-Bayes cycle that fits a Gaussian posterior over the actor's weights and bounds
+its return. At the end the saved policy gets a certificate of its own: the number to deploy on.
+"""
+
+import contextlib
+import copy
+import ctypes.util
+import dataclasses
+import decimal
+import difflib
+import fcntl
+import functools
+import hashlib
+import importlib.metadata
+import io
+import json
+import math
+import multiprocessing
+import os
+import queue
+import random
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypeVar
+
+import cloudpickle
+import gymnasium as gym
+import numpy as np
+import scipy.special
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+SCRIPT = "pb_sac_continuous"
+FORMAT = 1
+
+# A setting left at AUTO takes its value from DEFAULTS, so every value that the user gives wins.
+AUTO: Any = None
+T = TypeVar("T")
+if TYPE_CHECKING:
+    Auto = Annotated[T, "filled in by set_up"]
+    Json = Any  # text or a dict; a dict after set_up
+else:
+    Auto = Annotated[tyro.conf.DisallowNone[T | None], tyro.conf.arg(help_behavior_hint="(default: automatic)")]
+    Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
+
+
+@dataclasses.dataclass
+class Args:
+    """Train PB-SAC on an environment with Box actions, and certify the policy."""
+
+    exp_name: str = SCRIPT
+    """name of the experiment"""
+    seed: int = 1
+    """seed of every random stream in the run"""
+    torch_deterministic: bool = True
+    """ask cuDNN for repeatable results"""
+    cuda: bool = True
+    """train on an accelerator if torch finds one"""
+    threads: Auto[int] = AUTO
+    """torch threads in the training process: half of the cores allowed, at most 4"""
+    track: bool = False
+    """log to Weights & Biases"""
+    wandb_project_name: str = "pb-sac"
+    """W&B project"""
+    wandb_entity: str | None = None
+    """W&B user or team"""
+    capture_video: bool = False
+    """record some training episodes in the run folder"""
+    run_dir: str | None = None
+    """where the run's files go, instead of a new folder under runs/"""
+    resume: str | None = None
+    """go on with the run in this folder"""
+    checkpoint_frequency: Auto[int] = AUTO
+    """steps between checkpoints; each waits for the end of an episode"""
+    log_frequency: Auto[int] = AUTO
+    """steps between rows of metrics"""
+    env_id: str = "HalfCheetah-v5"
+    """a Gymnasium id; module:Name-v0 imports your module first"""
+    env_kwargs: Json = "{}"
+    """arguments for gym.make"""
+    max_episode_steps: Auto[int] = AUTO
+    """time limit of an episode: the environment's own, or 1,000 if it has none"""
+    total_timesteps: Auto[int] = AUTO
+    """stop after this many steps"""
+    total_episodes: int | None = None
+    """stop after this many episodes, if that comes first"""
+
+    preset: Literal["auto", "paper"] = "auto"
+    """paper: Algorithm 1 as written, with the paper's settings on every environment"""
+    hidden_size: int = 256
+    """width of the two hidden layers"""
+    buffer_size: int = 1_000_000
+    """observations that the replay buffer holds"""
+    gamma: float = 0.99
+    """discount factor"""
+    tau: float = 0.005
+    """how far the target critics move towards the critics in one update"""
+    batch_size: int = 256
+    """transitions in one update"""
+    learning_starts: int = 5_000
+    """steps of random actions before the first update"""
+    policy_lr: float = 3e-4
+    """learning rate of the actor"""
+    q_lr: float = 1e-3
+    """learning rate of the critics and of alpha"""
+    anneal_lr: bool = False
+    """lower the critics' learning rate linearly over the run"""
+    update_frequency: int = 1
+    """steps between critic updates"""
+    policy_frequency: int = 2
+    """N: the actor gets N updates after every N critic updates"""
+    policy_updates: int | None = None
+    """give the actor this many updates each time, instead of N"""
+    target_network_frequency: int = 1
+    """steps between updates of the target critics"""
+    alpha: float = 0.2
+    """weight of the entropy bonus; with --autotune, its starting value"""
+    alpha_decay: float = 1.0
+    """without --autotune, alpha falls linearly to this fraction of itself"""
+    autotune: bool = True
+    """tune alpha towards a target entropy"""
+    target_entropy_scale: float = 1.0
+    """the target entropy is minus this for each action dimension, with actions scaled to [-1, 1]"""
+    backup_entropy: bool = True
+    """count the entropy bonus in the critics' target"""
+
+    pb_update_freq: int = 20_000
+    """steps between PAC-Bayes cycles; 0 for none"""
+    pb_trajectories: int = 10_000
+    """T: counted episodes of a cycle"""
+    pb_horizon: int = 75
+    """H: steps in each of them"""
+    pb_beta: float = 1.0
+    """weight of the KL term when the posterior is fitted"""
+    pb_lambda: float = 0.01
+    """share of a posterior sample that is mixed into the actor"""
+    pb_lambda_decay: float = 0.99
+    """factor on that share after each cycle"""
+    pb_init_std: Auto[float] = AUTO
+    """standard deviation of the first prior"""
+    pb_prior: Auto[Literal["actor", "posterior"]] = AUTO
+    """centre the prior on the frozen actor, or on the last posterior as the paper does"""
+    pb_rollouts: Auto[Literal["posterior", "actor"]] = AUTO
+    """play each episode with a new posterior sample, or with the frozen actor as the paper does"""
+    pb_reward_range: Auto[Literal["width", "max"]] = AUTO
+    """R in Eq. 9: the width of all rewards seen, or the largest training reward as in the paper"""
+    pb_workers: Auto[int] = AUTO
+    """rollout processes: one for each core allowed, at most 8; 0 plays in the training process"""
+    delta: float = 0.05
+    """the chance that a certificate is wrong"""
+    cert_episodes: Auto[int] = AUTO
+    """counted episodes of the final certificate"""
+    reward_min: float | None = None
+    """the lowest reward that a step can give, by the reward's definition"""
+    return_min: float | None = None
+    """the lowest return that a whole episode can have, by the reward's definition"""
+    threshold: float | None = None
+    """the mean return that the final certificate must show; exit code 3 if it does not"""
+
+    from_env_fn: tyro.conf.Suppress[bool] = False
+    """set by `main`: the environment came from the caller's function, and no id rebuilds it"""
+    typed: tyro.conf.Suppress[tuple[str, ...]] = ()
+    """the settings named on the command line, which --resume checks even if they equal a default"""
+
+    def check(self, env: gym.Env) -> None:
+        if isinstance(env.action_space, gym.spaces.Discrete):
+            refuse(f"{self.env_id} has Discrete actions: use pb_sac_discrete.py.")
+        check_sac(self)
+        check_pac_bayes(self)
+
+
+# Later rows override earlier ones: "all", then the preset.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "all": dict(
+        total_timesteps=1_000_000, checkpoint_frequency=20_000, log_frequency=100, cert_episodes=1_000,
+        pb_init_std=0.003, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
+    ),
+    "paper": dict(pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max"),
+}  # fmt: skip
+
+
+class RunError(Exception):
+    """A failure whose message says it all: exit code 1, no traceback."""
+
+
+def refuse(message: str) -> NoReturn:
+    """Bad input: name the cause and the cure, and leave with exit code 2."""
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (math.isfinite(value) and holds(value)):
+            refuse(f"{flag(name)} must be {wanted}, not {value}.")
+
+
+def require_memory(size: float, what: str, cure: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory:
+        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB: {cure}.")
+
+
+def check_sac(args: Args) -> None:
+    counts = "hidden_size batch_size update_frequency policy_frequency policy_updates target_network_frequency"
+    require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
+    require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
+    require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
+    require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
+    require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
+
+
+def check_pac_bayes(args: Args) -> None:
+    require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")
+    require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
+    require(args, "pb_lambda pb_lambda_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "pb_init_std", lambda x: x > 0, "above 0")
+    require(args, "delta", lambda x: 0 < x < 1, "between 0 and 1 (0.05 gives 95% confidence)")
+    require(args, "reward_min return_min threshold", math.isfinite, "a finite number")
+    steps = args.pb_trajectories * min(args.pb_horizon, args.max_episode_steps)
+    require_memory(32 * steps, "A cycle", "lower --pb-trajectories or --pb-horizon")
+    require_memory(64 * args.cert_episodes, "The final certificate", "lower --cert-episodes")
+
+
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def seed_for(*key: int | str) -> int:
+    """A 63-bit seed from (run seed, purpose, cycle or attempt, episode), so that no two purposes share an episode."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()) >> 1
+
+
+# ---------------------------------------------------------------------------------------------------- environment
+
+EnvFn = Callable[..., gym.Env]
+
+
+def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
+    """A function that makes the environment in any process, even if only this one has it registered."""
+    module, _, name = env_id.rpartition(":")
+    if module and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # console commands do not look there
+
+    def import_modules() -> None:
+        if name.startswith("Sepsis/"):
+            with contextlib.redirect_stderr(io.StringIO()):  # it imports the old Gym, which prints a notice
+                importlib.import_module("icu_sepsis")
+            warnings.filterwarnings("ignore", ".*The infos returned by")  # it reuses its lists, and we copy them
+        if module:
+            importlib.import_module(module)
+
+    import_modules()
+    specs: dict[str, Any] = {
+        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
+    }
+    if not specs:
+        known = {key.lower(): key for key in sorted([*gym.registry, "Sepsis/ICU-Sepsis-v2"])}
+        nearest = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
+        refuse(f"there is no environment {name!r}. {hint}")
+    for spec in specs.values():
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+
+    def make_env(**overrides: Any) -> gym.Env:
+        import_modules()
+        gym.registry.update(specs)
+        return gym.make(name, **env_kwargs | overrides)
+
+    return make_env
+
+
+def wrappers(env: gym.Env) -> list[gym.Wrapper]:
+    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
+def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
+    """The training environment, and a function that makes more of it. Fills in `args.max_episode_steps`."""
+    base = env_fn or env_factory(args.env_id, args.env_kwargs)
+    options: dict[str, Any] = {}
+    if args.max_episode_steps and not env_fn:
+        options["max_episode_steps"] = args.max_episode_steps
+    env = base(**options, **({"render_mode": "rgb_array"} if args.capture_video and not env_fn else {}))
+    limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    if not limits and not args.max_episode_steps:
+        print("note: the environment has no time limit, so it gets 1,000 steps; --max-episode-steps sets another.")
+    limit = args.max_episode_steps = min([*limits, args.max_episode_steps or min(limits, default=1_000)])
+
+    def limited(env: gym.Env) -> gym.Env:
+        return env if limit in limits else gym.wrappers.TimeLimit(env, limit)
+
+    return limited(env), lambda: limited(base(**options))
+
+
+def describe_space(space: gym.Space) -> dict[str, Any]:
+    """A space as plain data, for policy.pt."""
+    if isinstance(space, gym.spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, gym.spaces.Box):
+        return {"type": "Box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
+    if isinstance(space, gym.spaces.Tuple):
+        return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
+    if isinstance(space, gym.spaces.Dict):
+        return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in space.spaces.items()]}
+    refuse(f"the space {space} is not supported: wrap it to be a Box, a Discrete, or a Tuple or Dict of those.")
+
+
+def flatten(space: gym.Space, obs: Any) -> np.ndarray:
+    """A float32 copy of an observation: the environment may reuse its array."""
+    features = np.array(gym.spaces.flatten(space, obs), dtype=np.float32)
+    if not np.isfinite(features).all():
+        raise RunError("the environment gave an observation that is NaN or infinite")
+    return features
+
+
+def finite_reward(reward: Any) -> float:
+    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    if not math.isfinite(value):
+        raise RunError(f"the environment gave a reward of {value}")
+    return value
+
+
+# ------------------------------------------------------------------------------------------------------- networks
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    require_memory(64 * (inputs + hidden + outputs) * hidden, "A network", "lower --hidden-size")
+    return nn.Sequential(
+        nn.Linear(inputs, hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, outputs),
+    )
+
+
+class ContinuousPolicy:
+    """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
+
+    def __init__(self, net: nn.Module, observation_space: gym.Space, action_space: Any, scaling: str = "tanh") -> None:
+        self.net, self.device = net, next(net.parameters()).device
+        self.observation_space, self.action_space = observation_space, action_space
+        self.low, self.high = action_space.low.ravel().astype(float), action_space.high.ravel().astype(float)
+        self.scaling, self.action_mask = scaling, False
+        self.mask = np.zeros(0, dtype=bool)  # a Box has no actions to mask
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        return flatten(self.observation_space, obs), self.mask
+
+    def outputs(self, features: np.ndarray) -> np.ndarray:
+        return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        if math.isnan(action.sum()):
+            raise RunError("the policy has diverged: its action is NaN")
+        scaled = (self.low + (self.high - self.low) * (action + 1) / 2).clip(self.low, self.high)
+        return scaled.astype(self.action_space.dtype).reshape(self.action_space.shape)
+
+    def decide(self, features: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        mean = self.outputs(features)[: len(self.low)]
+        return self.to_env(np.tanh(mean) if self.scaling == "tanh" else mean)
+
+    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        """The deterministic action: what is deployed and certified."""
+        return self.decide(*self.observe(obs, info))
+
+
+class GaussianActor(ContinuousPolicy):
+    """SAC's tanh-squashed Gaussian. The network gives the means, then the log standard deviations."""
+
+    def __init__(self, env: gym.Env, args: Args, device: torch.device) -> None:
+        inputs, self.size = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
+        net = mlp(inputs, args.hidden_size, 2 * self.size)
+        super().__init__(net.to(device), env.observation_space, env.action_space)
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Reparameterised actions (B, A) and their log-probabilities (B,)."""
+        mean, log_std = outputs.chunk(2, dim=-1)
+        log_std = 3.5 * log_std.tanh() - 1.5  # within [-5, 2]
+        noise = torch.randn_like(mean)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite where tanh saturates
+        log_probs = 2 * (raw + nn.functional.softplus(-2 * raw)) - log_std - noise * noise / 2
+        return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
+
+    def explore(self, features: np.ndarray, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
+        if uniform:
+            return rng.uniform(-1, 1, self.size)
+        mean, log_std = self.outputs(features).reshape(2, -1)  # `sample` for one action, at a fraction of its cost
+        return np.tanh(mean + np.exp(3.5 * np.tanh(log_std) - 1.5) * rng.standard_normal(self.size))
+
+    def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
+        action, log_prob = self.sample(self.net(obs))
+        return critics(obs, action).amin(0), log_prob
+
+    def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor, mask: Tensor) -> Tensor:
+        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
+        return critics(obs, outputs[:, : self.size].tanh()).amin(0)
+
+    def reference_entropy(self, mask: Tensor) -> float:
+        return -self.size
+
+
+class TwinLinear(nn.Module):
+    """Two independent linear layers as one batched product: (2, B, inputs) to (2, B, outputs)."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear
+        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(2, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.bmm(x, self.weight).add_(self.bias)
+
+
+def twin_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        TwinLinear(inputs, hidden),
+        nn.ReLU(inplace=True),
+        TwinLinear(hidden, hidden),
+        nn.ReLU(inplace=True),
+        TwinLinear(hidden, outputs),
+    )
+
+
+class ContinuousCritics(nn.Module):
+    """The twin Q-networks: (B, O) and (B, A) to (2, B)."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        inputs = gym.spaces.flatdim(env.observation_space) + gym.spaces.flatdim(env.action_space)
+        self.net = twin_mlp(inputs, args.hidden_size, 1)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.net(torch.cat([obs, action], dim=1).expand(2, -1, -1)).squeeze(2)
+
+
+def frozen(policy: Any) -> Any:
+    """A copy of a policy on the CPU, which training no longer changes."""
+    twin = copy.copy(policy)
+    twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False), torch.device("cpu")
+    return twin
+
+
+# -------------------------------------------------------------------------------------------------- replay buffer
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    mask: Tensor
+    action: Tensor
+    reward: Tensor  # (B,)
+    terminated: Tensor  # (B,); a time limit does not count
+    next_obs: Tensor
+    next_mask: Tensor
+
+
+class ReplayBuffer:
+    """A ring with one row for each observation. A row also holds the action and reward that led to it, so a
+    transition is a row and the one before, and an episode's first row is never drawn."""
+
+    def __init__(self, size: int, env: gym.Env, device: torch.device) -> None:
+        discrete = isinstance(env.action_space, gym.spaces.Discrete)
+        actions, features = gym.spaces.flatdim(env.action_space), gym.spaces.flatdim(env.observation_space)
+        fields: list[Any] = [
+            ("obs", np.int64) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
+            ("action", np.int64) if discrete else ("action", np.float32, (actions,)),
+            ("reward", np.float32),
+            ("mask", bool, (actions if discrete else 0,)),
+            ("terminated", bool),
+            ("first", bool),
+        ]
+        row = np.dtype(fields, align=True)
+        require_memory(size * row.itemsize, "The replay buffer", "lower --buffer-size")
+        self.rows, self.size, self.device = np.zeros(size, row), size, device
+        self.written = 0  # rows ever added; row n lives at n % size
+        self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
+
+    def add(
+        self, obs: Any, mask: np.ndarray, action: Any = 0, reward: float = 0, done: bool = False, first: bool = False
+    ) -> None:
+        self.rows[self.written % self.size] = (obs, action, reward, mask, done, first)
+        self.written += 1
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        oldest = max(self.written - self.size, 0) + 1  # the row before this one has no predecessor
+        index = rng.integers(oldest, self.written, count) % self.size
+        redraw = np.flatnonzero(self.rows["first"][index])
+        while len(redraw):
+            index[redraw] = rng.integers(oldest, self.written, len(redraw)) % self.size
+            redraw = redraw[self.rows["first"][index[redraw]]]
+        old, new = self.rows.take(index - 1), self.rows.take(index)
+        columns = old["obs"], old["mask"], new["action"], new["reward"], new["terminated"], new["obs"], new["mask"]
+        return Batch(*(torch.as_tensor(column.copy(), device=self.device) for column in columns))
+
+    def save(self, folder: Path) -> list[tuple[int, int]]:
+        """Write only the rows that are new, in files of at most 32 MB, and return the spans that are still needed."""
+        oldest = self.written - self.size
+        start = max(self.files[-1][1] if self.files else 0, oldest)
+        folder.mkdir(exist_ok=True)
+        while start < self.written:
+            rows = self.rows[start % self.size :][: min(self.written - start, 2**25 // self.rows.itemsize + 1)]
+            write_torch(folder / f"{start}-{start + len(rows)}.pt", {"rows": torch.from_numpy(rows.view(np.uint8))})
+            self.files.append((start, start + len(rows)))
+            start += len(rows)
+        self.files = [span for span in self.files if span[1] > oldest]
+        return self.files
+
+    def load(self, folder: Path, files: list[tuple[int, int]]) -> None:
+        self.files = files
+        for start, self.written in files:
+            rows = read_torch(folder / f"{start}-{self.written}.pt")["rows"].numpy().view(self.rows.dtype)
+            self.rows[start % self.size :][: self.written - start] = rows
+
+
+def collect(env: gym.Env, agent: Any, buffer: ReplayBuffer, run: "Run") -> Iterator[float]:
+    """Play training episodes into the buffer until the run is over, and yield each step's reward."""
+    policy = agent.policy
+    while run.progress() < 1:
+        obs, info = env.reset(seed=seed_for(run.args.seed, "train", run.episodes))
+        features, mask = policy.observe(obs, info)
+        buffer.add(features, mask, first=True)
+        episode_return, length, done = 0.0, 0, False
+        while not done:
+            action = agent.explore(features, mask, run)
+            run.step += 1
+            obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+            reward = finite_reward(reward)
+            features, mask = policy.observe(obs, {} if terminated else info)  # a terminal state may allow nothing
+            buffer.add(features, mask, action, reward, terminated)
+            episode_return, length, done = episode_return + reward, length + 1, terminated or truncated
+            yield reward
+            if run.step % run.args.log_frequency == 0:
+                run.log_losses(agent.losses)
+            if run.step == run.args.total_timesteps and not done:
+                return
+        run.end_episode(episode_return, length)
+        run.pause()
+
+
+# ----------------------------------------------------------------------------------------------------- SAC update
+
+
+def annealed(rate: float, run: "Run") -> float:
+    """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
+    return rate * max(1 - run.schedule(), 0.02)
+
+
+class SAC:
+    """Soft Actor-Critic (Haarnoja et al., 2018). All that depends on the kind of action is in the actor."""
+
+    def __init__(self, args: Args, policy: Any, critics: nn.Module) -> None:
+        self.args, self.policy, self.critics = args, policy, critics.to(policy.device)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = torch.tensor(args.alpha, device=policy.device).log().requires_grad_(args.autotune)
+        self.critic_weights: list[Tensor] = list(self.critics.parameters())
+        self.target_weights: list[Tensor] = list(self.targets.parameters())
+        self.actor_weights = [*policy.net.parameters(), *([self.log_alpha] if args.autotune else [])]
+        groups = [{"params": policy.net.parameters()}, {"params": [self.log_alpha], "lr": args.q_lr}]
+        self.actor_optimizer = torch.optim.Adam(groups, lr=args.policy_lr, fused=True)
+        self.critic_optimizer = torch.optim.Adam(self.critic_weights, lr=args.q_lr, fused=True)
+        self.rng = np.random.default_rng(seed_for(args.seed, "agent"))
+        self.losses: dict[str, Tensor] = {}  # read back only when a row is logged
+
+    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
+        return self.policy.explore(features, mask, self.rng, run.step < self.args.learning_starts)
+
+    def critic_loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs, batch.next_mask)
+            if self.args.backup_entropy:
+                next_value = next_value - self.log_alpha.exp() * next_log_prob
+            target = batch.reward + self.args.gamma * next_value.masked_fill(batch.terminated, 0)  # (B,)
+        q = self.critics(batch.obs, batch.action)  # (critics, B)
+        errors = (q - target).square().mean(1)
+        self.losses.update(qf1_values=q.detach()[0], qf1_loss=errors.detach()[0], qf_loss=errors.detach())
+        self.losses.update(qf2_values=q.detach()[-1], qf2_loss=errors.detach()[-1])
+        return errors.sum()
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        """The actor's loss plus alpha's; each reaches only its own parameters."""
+        alpha = self.log_alpha.exp()
+        q, log_prob = self.policy.evaluate(self.critics, batch.obs, batch.mask)
+        loss = (alpha.detach() * log_prob - q).mean()
+        self.losses.update(actor_loss=loss.detach(), alpha=alpha.detach())
+        if not self.args.autotune:
+            return loss
+        target_entropy = self.args.target_entropy_scale * self.policy.reference_entropy(batch.mask)
+        alpha_loss = -alpha * (log_prob.detach() + target_entropy).mean()
+        self.losses.update(alpha_loss=alpha_loss.detach())
+        return loss + alpha_loss
+
+    def learn(self, buffer: ReplayBuffer, run: "Run") -> None:
+        args = self.args
+        if run.step % args.update_frequency or run.step <= args.learning_starts:
+            return
+        if args.anneal_lr:
+            self.critic_optimizer.param_groups[0]["lr"] = annealed(args.q_lr, run)
+        if not args.autotune:
+            self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * run.schedule())).log_()
+        batch = buffer.sample(args.batch_size, self.rng)
+        descend(self.critic_loss(batch), self.critic_optimizer, self.critic_weights)
+        if run.step // args.update_frequency % args.policy_frequency == 0:
+            for _ in range(args.policy_updates or args.policy_frequency):
+                descend(self.actor_loss(batch), self.actor_optimizer, self.actor_weights)
+        if run.step % args.target_network_frequency < args.update_frequency:
+            with torch.no_grad():
+                torch._foreach_lerp_(self.target_weights, self.critic_weights, args.tau)
+
+    def parts(self) -> dict[str, Any]:
+        """All that a checkpoint must hold."""
+        nets = dict(actor=self.policy.net, critics=self.critics, targets=self.targets, log_alpha=self.log_alpha)
+        return nets | dict(actor_optimizer=self.actor_optimizer, critic_optimizer=self.critic_optimizer, rng=self.rng)
+
+
+def descend(loss: Tensor, optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> None:
+    """One step down the loss. Autograd computes no gradient but those of `weights`."""
+    torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient.contiguous()
+    optimizer.step()
+    torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+
+
+# ------------------------------------------------------------------------------- posterior, mixing time and bound
+
+
+def as_vector(net: nn.Module) -> Tensor:
+    return nn.utils.parameters_to_vector(net.parameters()).detach()
+
+
+def as_weights(theta: Tensor, net: nn.Module) -> dict[str, Tensor]:
+    """The inverse of `as_vector`."""
+    shapes = {name: weight.shape for name, weight in net.named_parameters()}
+    pieces = theta.split([shape.numel() for shape in shapes.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
+
+
+def kl_divergence(shift: Tensor, log_scale: Tensor) -> Tensor:
+    """KL(rho || mu) where rho's mean is mu's + std * shift, and its std is mu's * exp(log_scale)."""
+    return ((shift.square() + (2 * log_scale).expm1()) / 2 - log_scale).sum()
+
+
+def fit_posterior(
+    agent: SAC, mean: Tensor, std: Tensor, obs: Tensor, mask: Tensor, generator: torch.Generator, steps: int = 32
+) -> tuple[Tensor, Tensor, float]:
+    """Minimise E_rho[-Q(s, pi_theta(s))] + beta KL(rho || mu), from the prior mu = N(mean, std^2).
+
+    Returns rho's mean and std, and the KL. The fit is in units of the prior's std: on raw weights, Adam's first
+    steps alone would cost a KL of hundreds.
+    """
+    policy = agent.policy
+    offsets = torch.zeros(2, len(mean), device=mean.device, requires_grad=True)
+    optimizer = torch.optim.Adam([offsets], betas=(0.5, 0.999), fused=True)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / steps) ** 2  # ends near 0, or jitter would count as KL
+        shift, log_scale = offsets
+        noise = torch.randn(len(mean), generator=generator).to(mean.device)
+        theta = mean + std * (shift + log_scale.exp() * noise)
+        rows = torch.randint(len(obs), (256,), generator=generator)
+        outputs = torch.func.functional_call(policy.net, as_weights(theta, policy.net), (obs[rows],))
+        q = policy.q_of(outputs, agent.critics, obs[rows], mask[rows]).mean()
+        descend(-q + agent.args.pb_beta * kl_divergence(shift, log_scale), optimizer, [offsets])
+    shift, log_scale = offsets.detach()
+    return mean + std * shift, std * log_scale.exp(), kl_divergence(shift.double(), log_scale.double()).item()
+
+
+def mixing_time(rewards: np.ndarray, lengths: np.ndarray) -> float:
+    """The integrated autocorrelation time, 1 + 2 sum_k rho_k, of episodes laid end to end; at least 1.
+
+    The products of all pairs of steps within an episode add up to the square of its sum, so every lag is counted
+    and none crosses an episode's end. Centring on the pooled mean keeps what an episode's steps have in common.
+    """
+    if rewards.min() == rewards.max():
+        return 1.0
+    centred = (rewards - rewards.mean()) / np.ptp(rewards)
+    sums = np.add.reduceat(centred, lengths.cumsum() - lengths)
+    return max(1.0, float(np.square(sums).sum() / np.square(centred).sum()))
+
+
+def c_squared(reward_range: float, gamma: float, horizon: int, episodes: int) -> float:
+    """Eq. 7, with the geometric series left as a sum so that gamma = 1 needs no special case."""
+    return reward_range**2 * float(np.sum(gamma ** (2.0 * np.arange(horizon)))) / episodes
+
+
+def uncertainty_term(c_squared: float, mixing_time: float, kl: float, delta: float) -> float:
+    """The square root in Eq. 9. With an estimated mixing time and reward range, it is no guarantee."""
+    return math.sqrt(c_squared * mixing_time * (kl + math.log(2 / delta)) / 2)
+
+
+# ---------------------------------------------------------------------------------------------------- certificate
+
+
+def pilot_size(episodes: int) -> int:
+    """Episodes that come first and are not counted. They may choose the method; the counted ones may not."""
+    return max(20, episodes // 50)
+
+
+def discounted_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -> np.ndarray:
+    starts = lengths.cumsum() - lengths
+    times = np.arange(len(rewards)) - starts.repeat(lengths)
+    return np.add.reduceat(rewards * (gamma ** np.arange(lengths.max()))[times], starts)
+
+
+def return_floor(reward_min: float, gamma: float, horizon: int) -> float:
+    """The least that an episode can return. It may end early, so positive rewards add nothing."""
+    return min(0.0, reward_min) * float(np.sum(gamma ** np.arange(horizon)))
+
+
+def clopper_pearson(successes: int, trials: int, delta: float) -> float:
+    return float(scipy.special.betaincinv(successes, trials - successes + 1, delta)) if successes else 0.0
+
+
+def betting_bound(pilot: np.ndarray, returns: np.ndarray, floor: float, delta: float) -> float:
+    """A lower bound on the mean, by betting against each candidate value m (Waudby-Smith and Ramdas).
+
+    If the true mean is at most m, the wealth prod(1 + bet (G - m)) is a non-negative supermartingale, so it reaches
+    1 / delta with probability at most delta (Ville). Each bet aims at what is still needed (Voracek and Orabona).
+    """
+    n, scale = len(returns), float(np.sum((pilot - floor) / len(pilot)))
+    if scale <= 0:
+        return floor
+    with np.errstate(divide="ignore", over="ignore"):
+        # From here on the floor is 0 and the pilot's mean is 1. The cap only lowers returns, and keeps squares finite.
+        gains = np.minimum((np.concatenate([pilot, returns]) - floor) / scale, 1e100)
+        counts = np.arange(1, len(gains) + 1)
+        variances = np.maximum(np.square(gains - 1).cumsum() / counts - ((gains - 1).cumsum() / counts) ** 2, 1e-300)
+        unit = max(math.sqrt(variances[len(pilot) - 1] / n), 1 / n)
+        candidates = 1 + unit * np.sinh(np.linspace(-math.asinh(1 / unit), math.asinh(8 / unit), 1025))[1:]
+        need, cap = np.full(len(candidates), math.log(1 / delta)), 0.99 / candidates
+        for t, (gain, variance) in enumerate(zip(gains[len(pilot) :], variances[len(pilot) - 1 : -1], strict=True)):
+            bet = np.minimum(np.sqrt(np.maximum(need, 0) * (2 / ((n - t) * variance))), cap)
+            need -= np.log1p(bet * (gain - candidates))
+    # Only the unbroken run of refuted candidates counts, which is why their number needs no correction.
+    refuted = int(np.logical_and.accumulate(need <= 0).sum())
+    return floor + scale * float(candidates[refuted - 1]) if refuted else floor
+
+
+def below_floor(returns: np.ndarray, floor: float) -> bool:
+    return bool(returns.min() < floor - 1e-6 * abs(floor))
+
+
+def mean_bound(pilot: np.ndarray, returns: np.ndarray, floor: float, delta: float) -> tuple[str, float | None]:
+    """The method, which the pilot alone chooses, and its bound: None if a return proves the floor false."""
+    withheld = below_floor(pilot, floor) or below_floor(returns, floor)
+    pilot, returns = np.maximum(pilot, floor), np.maximum(returns, floor)
+    values = np.unique(pilot)
+    if len(values) == 2 and values[0] == floor:
+        share = clopper_pearson(int((returns >= values[1]).sum()), len(returns), delta)
+        return "clopper-pearson", None if withheld else floor + float(values[1] - floor) * share
+    return "betting", None if withheld else betting_bound(pilot, returns, floor, delta)
+
+
+def quantile_bound(returns: np.ndarray, level: float, delta: float) -> float | None:
+    """A return that all but `level` of episodes reach; None if there are too few episodes to tell."""
+    rank = int((scipy.special.bdtr(np.arange(len(returns)), len(returns), level) <= delta).sum())
+    return float(np.sort(returns)[rank - 1]) if rank else None
+
+
+def round_down(value: float, digits: int = 5) -> str:
+    rounded = decimal.Context(digits, decimal.ROUND_FLOOR).create_decimal(repr(float(value) + 0.0)).normalize()
+    return f"{rounded:,f}" if abs(rounded.adjusted()) < 12 else f"{rounded:e}"
+
+
+def confidence(delta: float) -> str:
+    digits = min(15, 3 - math.floor(math.log10(delta)))
+    return round_down(float(100 - 100 * decimal.Decimal(repr(delta))), digits) + "%"
+
+
+def make_certificate(pilot: np.ndarray, returns: np.ndarray, assumptions: list[str], **facts: Any) -> dict[str, Any]:
+    """Bound the mean and the 5% quantile of finite returns. All the facts were fixed before the counted episodes."""
+    floor, delta, threshold = facts["floor"], facts["delta"], facts["threshold"]
+    method, bound = mean_bound(pilot, returns, floor, delta)
+    who = {"policy": "this policy", "posterior": "a policy drawn from the posterior"}[facts["subject"]]
+    discount = "undiscounted" if facts["gamma"] == 1 else f"discounted by {facts['gamma']}"
+    claim = f"the average return of {who} on {facts['env_id']} (up to {facts['horizon']:,} steps, {discount})"
+    source = {
+        "declared": "as you declared",
+        "environment": "as the environment's tables show",
+        "observed": "a guess from the lowest reward seen so far, which nothing guarantees",
+    }[facts["floor_source"]]
+    if bound is None:
+        statement = (
+            f"No bound on {claim} is given: an episode returned {min(pilot.min(), returns.min()):.8g}, below the floor "
+            f"of {floor:.8g}; a floor must come from the reward's definition, not from the returns seen."
+        )
+    else:
+        assumed = " and that ".join([f"no episode can return less than {round_down(floor)} ({source})", *assumptions])
+        statement = (
+            f"With {confidence(delta)} confidence, {claim} is at least {round_down(bound)}, assuming that {assumed}."
+        )
+    passed = bound is not None and threshold is not None and bound >= threshold
+    return {
+        "format": FORMAT,
+        **facts,
+        "episodes": len(returns),
+        "pilot_episodes": len(pilot),
+        "method": method,
+        "mean_return": float(returns.mean()),
+        "lower_bound": bound,
+        "quantile": {"level": 0.05, "lower_bound": quantile_bound(returns, 0.05, delta)},
+        "verdict": None if threshold is None else "PASS" if passed else "NOT SHOWN",
+        "statement": statement,
+    }
+
+
+def report(certificate: dict[str, Any]) -> int:
+    """Print the final certificate, and return the exit code that it earns."""
+    print(f"\n{certificate['statement']}")
+    print(f"The {certificate['episodes']:,} test episodes returned {certificate['mean_return']:,.5g} on average.")
+    if (tail := certificate["quantile"]["lower_bound"]) is not None:
+        sure = confidence(certificate["delta"])
+        print(f"Separately, with {sure} confidence, at least 95% of episodes return {round_down(tail)} or more.")
+    if certificate["verdict"]:
+        reach = "reaches" if certificate["verdict"] == "PASS" else "does not reach"
+        print(f"{certificate['verdict']}: the certificate {reach} the threshold of {certificate['threshold']}.")
+    return 3 if certificate["verdict"] == "NOT SHOWN" or certificate["lower_bound"] is None else 0
+
+
+# ------------------------------------------------------------------------------------------------------- rollouts
+
+Episodes = tuple[np.ndarray, np.ndarray]  # the rewards of all episodes end to end, and each episode's length
+
+
+def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> list[float]:
+    """The rewards of one episode."""
+    rewards: list[float] = []
+    obs, info = env.reset(seed=seed)
+    try:
+        while len(rewards) < horizon:
+            obs, reward, terminated, truncated, info = env.step(policy(obs, info))
+            rewards.append(finite_reward(reward))
+            if terminated or truncated:
+                break
+    except RunError as error:
+        raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed})") from None
+    return rewards
+
+
+def play_episodes(
+    env: gym.Env, numbers: range, policy: Any, key: tuple, horizon: int, posterior: Sequence[Tensor] = ()
+) -> Episodes:
+    """Episode i depends on (key, i) alone. Given a posterior's mean and std, each episode draws its own weights."""
+    policy, episodes = frozen(policy), []
+    for i in numbers:
+        if posterior:
+            mean, std = posterior
+            noise = torch.randn(len(mean), generator=torch.Generator().manual_seed(seed_for(*key, i, "theta")))
+            nn.utils.vector_to_parameters(mean.addcmul(std, noise), policy.net.parameters())
+        episodes.append(play(env, policy, seed_for(*key, i), horizon))
+    return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
+
+
+def replays_alike(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> bool:
+    """Whether one seed gives one episode. If not, something carries over, and episodes may not be independent."""
+    seen: list[Any] = []
+
+    def watched(obs: Any, info: dict[str, Any]) -> Any:
+        seen.append(hash(flatten(env.observation_space, obs).tobytes()))
+        return policy(obs, info)
+
+    first, second = play(env, watched, seed, horizon), play(env, watched, seed, horizon)
+    return first == second and seen[: len(first)] == seen[len(first) :]
+
+
+def serve(pipe: Connection, make_env: EnvFn) -> NoReturn:
+    """A worker's life: run each job on its own environment, and answer with (error, result)."""
+
+    def end_with_parent() -> None:
+        os.read(0, 1)  # returns when the parent's end closes, even after kill -9
+        os._exit(0)
+
+    threading.Thread(target=end_with_parent, daemon=True).start()
+    os.nice(19)  # training comes first
+    torch.set_num_threads(1)
+    env = make_env()
+    while True:
+        job, numbers = pipe.recv()
+        try:
+            pipe.send((None, cloudpickle.loads(job)(env, numbers)))
+        except Exception as error:
+            pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
+
+
+class Workers:
+    """Processes that play numbered episodes. With none, `env` plays them in this process.
+
+    They are plain subprocesses because multiprocessing would import the caller's program again in each of them.
+    """
+
+    BOOT = """if True:
+        import os, signal, sys
+        from multiprocessing.connection import Connection
+        for number in signal.SIGINT, signal.SIGTERM:
+            signal.signal(number, signal.SIG_IGN)
+        pipe = Connection(int(sys.argv[1]))
+        try:
+            sys.path[:] = pipe.recv()
+            serve, make_env = pipe.recv()
+            serve(pipe, make_env)
+        except (EOFError, ConnectionError):
+            pass
+        except BaseException as error:
+            pipe.send((repr(error), None))
+        os._exit(1)
+    """
+
+    def __init__(self, count: int, make_env: EnvFn, env: gym.Env) -> None:
+        self.env, self.threads = env, futures.ThreadPoolExecutor(max(count, 1))
+        self.processes: list[subprocess.Popen] = []
+        self.idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self.tasks: list[Any] = []
+        try:
+            for _ in range(count):
+                ours, theirs = multiprocessing.Pipe()
+                command = [sys.executable, "-P", "-c", self.BOOT, str(theirs.fileno())]
+                one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+                with theirs:
+                    process = subprocess.Popen(
+                        command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=one_thread
+                    )
+                self.processes.append(process)
+                ours.send(sys.path)
+                ours.send_bytes(cloudpickle.dumps((serve, make_env)))
+                self.idle.put(ours)
+            for _ in range(count):  # each is tried now, and not hours into the run
+                self.ask(cloudpickle.dumps(lambda env, numbers: None), range(0))
+        except BaseException:
+            self.close()
+            raise
+
+    def ask(self, job: bytes, numbers: range) -> Any:
+        pipe = self.idle.get()
+        try:
+            with contextlib.suppress(ConnectionError):  # a worker that has ended may have said why
+                pipe.send((job, numbers))
+            error, result = pipe.recv()
+        except (EOFError, OSError):
+            error = "a rollout worker died (out of memory, or a crash in the environment?)"
+        finally:
+            self.idle.put(pipe)
+        if error:
+            raise RunError(error)
+        return result
+
+    def start(self, job: Callable[[gym.Env, range], Episodes], episodes: int, chunks: int = 100) -> None:
+        size = math.ceil(episodes / chunks)
+        spans = [range(episodes)[first : first + size] for first in range(0, episodes, size)]
+        if self.processes:
+            pickled = cloudpickle.dumps(job)
+            self.tasks = [self.threads.submit(self.ask, pickled, span) for span in spans]
+        else:
+            self.tasks = [functools.partial(job, self.env, span) for span in spans]
+
+    def busy(self) -> bool:
+        if any(process.poll() is not None for process in self.processes):
+            raise RunError("a rollout worker died (out of memory, or a crash in the environment?)")
+        return bool(self.processes) and not all(task.done() for task in reversed(self.tasks))
+
+    def gather(self, cancelled: Callable[[], Any] = bool, label: str | None = None) -> Episodes | None:
+        """Wait for the episodes, in the order of their numbers and not as they finish. None if cancelled."""
+        parts, threads = [], torch.get_num_threads()
+        for task in tqdm(self.tasks, label, leave=False, disable=None if label else True, unit="chunk"):
+            while self.processes and not cancelled() and not futures.wait([task], timeout=0.1).done:
+                pass
+            if cancelled():
+                return None
+            torch.set_num_threads(1)  # as in a worker, for the same rounding
+            parts.append(task.result() if self.processes else task())
+            torch.set_num_threads(threads)
+        self.tasks = []
+        rewards, lengths = zip(*parts, strict=True)
+        return np.concatenate(rewards), np.concatenate(lengths)
+
+    def close(self) -> None:
+        for process in self.processes:
+            process.kill()
+            process.communicate()
+        self.threads.shutdown(cancel_futures=True)
+        self.env.close()
+
+
+# ------------------------------------------------------------------------------------------------ PAC-Bayes cycle
+
+
+class PacBayes:
+    """What PB-SAC adds to SAC: the cycles, and the final certificate.
+
+    `sampler` plays all of a cycle's episodes at once in place of `play_episodes`, and `reward_min` is a lowest
+    reward that the environment itself publishes.
+    """
+
+    def __init__(
+        self, args: Args, agent: SAC, make_env: EnvFn, sampler: Callable | None = None, reward_min: float | None = None
+    ) -> None:
+        if args.threshold is not None and (args.reward_min, args.return_min, reward_min) == (None, None, None):
+            refuse("--threshold needs a floor: give --reward-min (the least a step can pay) or --return-min.")
+        self.args, self.agent, self.sampler, self.published_min = args, agent, sampler, reward_min
+        self.horizon = min(args.pb_horizon, args.max_episode_steps)
+        theta = as_vector(agent.policy.net).cpu()
+        self.state: dict[str, Any] = dict(
+            mean=theta, std=torch.full_like(theta, args.pb_init_std), cycles=0,
+            low=0.0, high=1.0,  # the range of rewards in training
+            test_low=0.0, test_high=1.0,  # and in the test episodes
+            pending=[],  # cycles whose posterior is fitted and whose certificate is not yet written
+            attempts=[],  # the steps at which a final certificate was begun
+            certificate=None,
+        )  # fmt: skip
+        self.env, self.assumptions = make_env(), []
+        try:
+            if not replays_alike(self.env, frozen(agent.policy), seed_for(args.seed, "replay"), args.max_episode_steps):
+                print("warning: one seed gave two different episodes. Does a wrapper carry state, or ignore the seed?")
+                self.assumptions.append("episodes are independent (although one seed gave two different episodes)")
+        except RunError as error:
+            raise SystemExit(f"error: before step 1, in a trial episode: {error}.") from None
+        try:
+            self.workers = Workers(args.pb_workers, make_env, self.env)
+        except Exception as error:
+            refuse(f"the rollout workers could not start ({error}). --pb-workers 0 runs without them.")
+
+    def watch(self, reward: float, run: "Run") -> None:
+        """After every step: track the range of rewards, and log a cycle whose episodes have come in."""
+        if not self.state["low"] <= reward <= self.state["high"]:
+            self.state.update(low=min(self.state["low"], reward), high=max(self.state["high"], reward))
+        if run.step % self.args.log_frequency == 0:
+            self.advance(run, leave=len(self.state["pending"]))
+
+    def cycle(self, run: "Run") -> None:
+        """Algorithm 1, lines 13 to 23. Only the episodes that measure the posterior are left to the workers."""
+        args, state, policy = self.args, self.state, self.agent.policy
+        run.check_finite()
+        state["cycles"] = k = state["cycles"] + 1
+        generator = torch.Generator().manual_seed(seed_for(args.seed, "fit", k))
+        theta = as_vector(policy.net)
+
+        obs, mask, first = self.visit_states(k)
+        with torch.no_grad():
+            q_value = policy.q_of(policy.net(obs[first]), self.agent.critics, obs[first], mask[first]).mean().item()
+        centre = theta if args.pb_prior == "actor" else state["mean"].to(theta)
+        mean, std, kl = fit_posterior(self.agent, centre, state["std"].to(theta), obs, mask, generator)
+        state.update(mean=mean.cpu(), std=std.cpu())
+
+        share = args.pb_lambda * args.pb_lambda_decay ** (k - 1)
+        sample = torch.normal(state["mean"], state["std"], generator=generator).to(theta)
+        policy.net.load_state_dict(as_weights(theta.lerp(sample, share), policy.net), strict=False)
+
+        metrics = {"kl_div": kl, "q_value": q_value, "lambda": share, "posterior_std": std.mean().item()}
+        facts = dict(cycle=k, step=run.step, theta=theta.cpu(), metrics=metrics, fit_steps=len(obs))
+        state["pending"].append(facts | {name: state[name] for name in ("mean", "std", "low", "high")})
+        self.advance(run, leave=1)
+
+    def visit_states(self, k: int, count: int = 2_000) -> tuple[Tensor, Tensor, list[int]]:
+        """States and masks from fresh episodes of the frozen actor, and the row at which each episode starts."""
+        policy, first = frozen(self.agent.policy), []
+        seen: list[tuple[Any, np.ndarray]] = []
+
+        def watched(obs: Any, info: dict[str, Any]) -> Any:
+            seen.append(policy.observe(obs, info))
+            return policy.decide(*seen[-1])
+
+        while len(seen) < count:
+            first.append(len(seen))
+            play(self.env, watched, seed_for(self.args.seed, "states", k, len(first)), self.horizon)
+        obs, mask = (torch.as_tensor(np.array(part)).to(self.agent.policy.device) for part in zip(*seen, strict=True))
+        return obs, mask, first
+
+    def advance(self, run: "Run", leave: int) -> None:
+        """Keep the oldest pending cycle under way, and wait until at most `leave` are pending or a signal comes."""
+        args, pending = self.args, self.state["pending"]
+        while not run.signal and (self.workers.busy() or pending):
+            cycle = pending[0]
+            if not self.workers.tasks:
+                policy = frozen(self.agent.policy)
+                nn.utils.vector_to_parameters(cycle["theta"], policy.net.parameters())
+                job = functools.partial(
+                    self.sampler or play_episodes,
+                    policy=policy,
+                    key=(args.seed, "cycle", cycle["cycle"]),
+                    horizon=self.horizon,
+                    posterior=(cycle["mean"], cycle["std"]) if args.pb_rollouts == "posterior" else (),
+                )
+                episodes = pilot_size(args.pb_trajectories) + args.pb_trajectories
+                self.workers.start(job, episodes, chunks=1 if self.sampler else 100)
+            if self.workers.busy():
+                if len(pending) <= leave:
+                    return
+                why = "; more --pb-workers or fewer --pb-trajectories would help" if leave else ""
+                run.say(f"waiting for the episodes of cycle {cycle['cycle']}{why}")
+            if played := self.workers.gather(lambda: run.signal):
+                self.log_cycle(pending.pop(0), *played, run)
+
+    def log_cycle(self, cycle: dict[str, Any], rewards: np.ndarray, lengths: np.ndarray, run: "Run") -> None:
+        args, state, k = self.args, self.state, cycle["cycle"]
+        certificate = self.certify(
+            rewards, lengths, args.pb_trajectories, cycle["low"], run,
+            subject="posterior" if args.pb_rollouts == "posterior" else "policy",
+            horizon=self.horizon, gamma=args.gamma, delta=args.delta / (k * (k + 1)),  # these add up to at most delta
+            threshold=None, policy_sha256=None, cycle=k, global_step=cycle["step"],
+        )  # fmt: skip
+        width = max(cycle["high"], state["test_high"]) - min(cycle["low"], state["test_low"])
+        reward_range = width if args.pb_reward_range == "width" else cycle["high"]
+        counted = lengths[-args.pb_trajectories :]
+        tau = mixing_time(rewards[-counted.sum() :], counted)
+        c2 = c_squared(reward_range, args.gamma, self.horizon, args.pb_trajectories)
+        gap = uncertainty_term(c2, tau, cycle["metrics"]["kl_div"], args.delta)
+        mean, bound, tail = certificate["mean_return"], certificate["lower_bound"], certificate["quantile"]
+        paper = dict(paper_bound=mean - gap, empirical_return=mean, uncertainty_term=gap, c_squared=c2, mixing_time=tau)
+        paper |= dict(r_max=reward_range, env_steps=cycle["fit_steps"] + len(rewards), **cycle["metrics"])
+        ours = dict(lower_bound=bound, quantile=tail["lower_bound"], delta=certificate["delta"])
+        append_line(run.dir / "certificates.jsonl", certificate)
+        run.log(prefixed("pac_bayes", paper) | prefixed("certificate", ours), cycle["step"])
+        shown = (
+            f"certified at least {round_down(bound)} ({certificate['floor_source']} floor)" if bound is not None else ""
+        )
+        run.say(
+            f"cycle {k} (step {cycle['step']:,}): mean {self.horizon}-step return {mean:.5g}, "
+            f"paper's bound {round_down(mean - gap)}, {shown or certificate['statement']}"
+        )
+
+    def certify(
+        self, rewards: np.ndarray, lengths: np.ndarray, counted: int, low: float, run: "Run", **facts: Any
+    ) -> dict[str, Any]:
+        """The certificate for a pilot and `counted` episodes. `low` is the lowest training reward before them."""
+        args, state, assumptions = self.args, self.state, list(self.assumptions)
+        lowest = min(low, state["test_low"], float(rewards[: lengths[:-counted].sum()].min()))
+        to_floor = functools.partial(return_floor, gamma=facts["gamma"], horizon=facts["horizon"])
+        declared = [] if args.reward_min is None else [to_floor(args.reward_min)]
+        if args.return_min is not None and "cycle" not in facts:  # it says nothing about shortened episodes
+            declared.append(args.return_min)
+        if declared:
+            facts.update(floor=max(declared), floor_source="declared")
+        elif self.published_min is not None:
+            facts.update(floor=to_floor(self.published_min), floor_source="environment")
+        else:
+            facts.update(floor=to_floor(lowest), floor_source="observed")
+        state.update(
+            test_low=min(lowest, float(rewards.min())), test_high=max(state["test_high"], float(rewards.max()))
+        )
+        if args.reward_min is not None and below_floor(np.array(state["test_low"]), min(args.reward_min, 0)):
+            assumptions.append(f"this floor holds although a step paid {state['test_low']:.5g}, below --reward-min")
+        returns = discounted_returns(rewards, lengths, facts["gamma"])
+        facts.update(env_id=args.env_id, env_kwargs=args.env_kwargs, seed=args.seed)
+        return make_certificate(returns[:-counted], returns[-counted:], assumptions, **facts)
+
+    def finish(self, run: "Run") -> int:
+        """Save the policy and the posterior, certify the saved file, and return the exit code."""
+        state, earlier = self.state, self.state["certificate"]
+        if not earlier or earlier["global_step"] != run.step:
+            if run.step not in state["attempts"]:
+                state["attempts"].append(run.step)  # on disk before its first episode is played
+            run.end_training()
+            self.advance(run, leave=0)
+            run.pause()
+            for path in (run.dir / "certificate.json", run.dir / "policy.pt") if earlier else ():
+                kept = path.with_stem(f"{path.stem}-{earlier['global_step']}")
+                if path.exists() and not kept.exists():
+                    path.rename(kept)
+            run.save_policy(self.env)
+            net = self.agent.policy.net
+            mean = state["mean"] if state["cycles"] else as_vector(net).cpu()
+            posterior = dict(mean=as_weights(mean, net), std=as_weights(state["std"], net), cycle=state["cycles"])
+            write_torch(run.dir / "posterior.pt", posterior)
+            state["certificate"] = self.certify_saved_policy(run)
+            run.checkpoint()
+        final = state["certificate"]
+        write_json(run.dir / "certificate.json", final)
+        run.tracker.publish(run.dir, final)
+        code = report(final)
+        print(f"The policy (policy.pt) and its certificate (certificate.json) are in {run.dir}")
+        return code
+
+    def certify_saved_policy(self, run: "Run") -> dict[str, Any]:
+        args, path, attempt = self.args, run.dir / "policy.pt", len(self.state["attempts"])
+        policy = frozen(self.agent.policy)
+        policy.net.load_state_dict(read_torch(path)["weights"])
+        run.say(f"testing the saved policy on {args.cert_episodes:,} new episodes")
+        key, horizon = (args.seed, "final", attempt), args.max_episode_steps
+        job = functools.partial(play_episodes, policy=policy, key=key, horizon=horizon)
+        self.workers.start(job, pilot_size(args.cert_episodes) + args.cert_episodes)
+        rewards, lengths = self.workers.gather(lambda: run.signal, "testing") or run.leave()
+        final = self.certify(
+            rewards, lengths, args.cert_episodes, self.state["low"], run,
+            subject="policy", horizon=horizon, gamma=1.0, delta=args.delta, threshold=args.threshold,
+            policy_sha256=hashlib.sha256(path.read_bytes()).hexdigest(), attempt=attempt, global_step=run.step,
+        )  # fmt: skip
+        if attempt > 1:
+            together = confidence(min(1.0, attempt * args.delta))
+            note = f"; this is the run's final certificate number {attempt}, and all {attempt} hold together with"
+            final["statement"] = f"{final['statement'][:-1]}{note} {together} confidence."
+        run.log(prefixed("final", final_metrics(final)))
+        return final
+
+
+# ----------------------------------------------------------------------------------------------------- run folder
+
+
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    """Replace a file whole or not at all, whether the process is killed or the disk fills up."""
+    draft = path.with_name(path.name + ".tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def write_torch(path: Path, content: dict[str, Any]) -> None:
+    torch.save({"format": FORMAT} | content, data := io.BytesIO())
+    write_bytes(path, data.getbuffer())
+
+
+def read_torch(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        refuse(f"{path} does not exist: name the folder of a run, with all of its files.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)  # never runs code from the file
+        version = int(content["format"] if isinstance(content, dict) else "")
+    except Exception:
+        refuse(f"{path} is cut off, damaged or not written by these scripts: restore it from a copy.")
+    if version > FORMAT:
+        refuse(f"{path} has format {version}, and this script reads up to {FORMAT}: use a newer release.")
+    return content
+
+
+def append_line(path: Path, row: dict[str, Any]) -> None:
+    line = json.dumps(row, allow_nan=False).encode() + b"\n"
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        if file.write(line) < len(line):
+            file.truncate(size)
+            raise OSError(f"no space left for {path}")
+
+
+def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def final_metrics(certificate: dict[str, Any]) -> dict[str, Any]:
+    means = {name: certificate[name] for name in ("lower_bound", "mean_return")}
+    return means | {"quantile": certificate["quantile"]["lower_bound"]}
+
+
+def settings_of(args: Args) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", text)
+
+
+def state_of(part: Any) -> Any:
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
+    return part if isinstance(part, Tensor | dict) else part.state_dict()
+
+
+def restore(part: Any, state: Any) -> None:
+    if isinstance(part, np.random.Generator):
+        part.bit_generator.state = state
+    elif isinstance(part, Tensor):
+        part.detach().copy_(state.detach())
+    elif isinstance(part, dict):
+        part.update(state)
+    else:
+        part.load_state_dict(state)
+
+
+class Tracker:
+    """Weights & Biases under --track. Once it has started, no failure of it stops training."""
+
+    def __init__(self, args: Args, run_id: str) -> None:
+        self.run: Any = None
+        self.videos = set(Path(str(args.run_dir)).glob("videos/*.mp4"))
+        if not args.track:
+            return
+        try:
+            self.wandb = importlib.import_module("wandb")
+            self.run = self.wandb.init(
+                project=args.wandb_project_name, entity=args.wandb_entity, name=Path(str(args.run_dir)).name,
+                id=run_id, resume="allow", settings=self.wandb.Settings(init_timeout=30, finish_timeout=120),
+            )  # fmt: skip
+            self.run.config.update(settings_of(args), allow_val_change=True)
+            self.run.define_metric("global_step")
+            self.run.define_metric("*", step_metric="global_step")
+        except Exception as error:
+            cure = "Check the network and run `wandb login`, or set WANDB_MODE=offline, or leave out --track."
+            refuse(f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n{cure}")
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            print(f"warning: tracking has stopped ({error}); metrics.jsonl still gets every row.", file=sys.stderr)
+            self.run = None
+
+    def log(self, row: dict[str, Any], latest_step: int, folder: Path) -> None:
+        if self.run:
+            with self.guarded():
+                self.run.log(row)  # with step=, W&B would drop a cycle's late row
+                if row["global_step"] < latest_step:
+                    self.run.summary["global_step"] = latest_step
+                for path in sorted(set(folder.glob("videos/*.mp4")) - self.videos):
+                    self.videos.add(path)
+                    self.run.log({"global_step": latest_step, "videos": self.wandb.Video(str(path), format="mp4")})
+
+    def publish(self, folder: Path, certificate: dict[str, Any] | None = None) -> None:
+        if self.run:
+            with self.guarded():
+                artifact = self.wandb.Artifact(file_name(self.run.name)[:100] + "-" + self.run.id, type="model")
+                artifact.add_file(str(folder / "policy.pt"))
+                if certificate:
+                    artifact.add_file(str(folder / "certificate.json"))
+                    self.run.summary.update(prefixed("final", certificate | final_metrics(certificate)))
+                self.run.log_artifact(artifact)
+
+    def close(self, failed: bool) -> None:
+        if self.run:
+            with self.guarded():
+                self.run.finish(exit_code=int(failed))
+
+
+class Run:
+    """The run folder, and all that surrounds the training loop: counters, metrics, checkpoints and signals."""
+
+    LOGS = ("metrics.jsonl", "certificates.jsonl")
+    SAVED = ("step", "episodes", "lengths", "window", "last_row", "recent_return", "id")
+
+    def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
+        self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
+        self.dir, self.parts = Path(str(args.run_dir)), agent.parts() | parts | {"losses": agent.losses}
+        self.step = self.episodes = self.last_row = self.signal = 0
+        self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
+        self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
+        self.recent_return, self.id = math.nan, uuid.uuid4().hex[:12]
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self.env.close())
+            if self.args.resume:
+                self.lock(stack)
+                self.load()
+            self.tracker = Tracker(self.args, self.id)
+            stack.push(lambda kind, error, trace: self.tracker.close(failed=kind is not None))
+            if not self.args.resume:
+                self.lock(stack)
+                check_run_dir(self.dir)  # another process may have been quicker
+            self.first_step, self.started, self.shown = (
+                self.step,
+                time.time(),
+                (time.time(), self.step, self.progress()),
+            )
+            if threading.current_thread() is threading.main_thread():
+                for number in signal.SIGINT, signal.SIGTERM:
+                    stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            try:
+                self.checkpoint()
+                write_json(
+                    self.dir / "config.json", settings_of(self.args) | {"script": SCRIPT, "versions": versions()}
+                )
+            except OSError as error:
+                raise SystemExit(f"error: can't write to {self.dir}: {error}.") from None
+            if self.args.capture_video:
+                folder, prefix = str(self.dir / "videos"), f"from-step-{self.step}"
+                self.env = gym.wrappers.RecordVideo(self.env, folder, name_prefix=prefix)
+            print(f"{SCRIPT} on {self.args.env_id}, from step {self.step:,}, in {self.dir}", flush=True)
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self.bar = stack.enter_context(tqdm(total=1.0, bar_format=layout, disable=None, leave=False))
+            self.cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self.cleanup.__exit__(kind, error, trace)
+        if isinstance(error, Exception):
+            advice = f"The last good checkpoint, of step {self.saved_step:,}, stays in {self.dir}."
+            if isinstance(error, RunError | OSError):
+                print(f"error: at step {self.step:,}, {error}.\n{advice}", file=sys.stderr)
+                raise SystemExit(1) from None
+            error.add_note(f"The run failed at step {self.step:,}. {advice}")
+
+    def lock(self, stack: contextlib.ExitStack) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((self.dir / self.LOGS[0]).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            refuse(f"another process is writing to {self.dir}: stop it, or choose another --run-dir.")
+        except OSError as error:
+            refuse(f"can't write to {self.dir} ({error.strerror}): choose another --run-dir.")
+
+    def progress(self, lengths: tuple[int, int | None] | None = None) -> float:
+        steps, episodes = lengths or (self.args.total_timesteps, self.args.total_episodes)
+        return min(1.0, max(self.step / steps, self.episodes / episodes if episodes else 0))
+
+    def schedule(self) -> float:
+        return self.progress(self.lengths)
+
+    def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        row = {"global_step": self.step if step is None else step} | metrics
+        if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
+            raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
+        append_line(self.dir / self.LOGS[0], row)
+        self.tracker.log(row, self.step, self.dir)
+
+    def log_losses(self, losses: dict[str, Tensor]) -> None:
+        now, (then, step, progress) = time.time(), self.shown
+        speed = {"charts/SPS": int((self.step - self.first_step) / (now - self.started))}
+        self.log(speed | prefixed("losses", {name: loss.mean().item() for name, loss in losses.items()}))
+        if now - then > (20 if self.bar.disable else 1) and self.progress() > progress:
+            left = tqdm.format_interval((1 - self.progress()) * (now - then) / (self.progress() - progress))
+            recent = "" if math.isnan(self.recent_return) else f", recent return {self.recent_return:,.4g}"
+            text = f"step {self.step:,}, {(self.step - step) / (now - then):,.0f} steps/s{recent}, {left} left"
+            self.shown = (now, self.step, self.progress())
+            if self.bar.disable:
+                self.say(f"{self.progress():4.0%} {text}")
+            else:
+                self.bar.n = self.progress()
+                self.bar.set_description_str(text)
+
+    def say(self, text: str) -> None:
+        tqdm.write(text)
+        sys.stdout.flush()
+
+    def end_episode(self, episode_return: float, length: int) -> None:
+        self.episodes += 1
+        self.window.append((episode_return, length))
+        if self.step - self.last_row >= self.args.log_frequency:
+            self.log_episodes()
+
+    def log_episodes(self) -> None:
+        self.recent_return, length = np.mean(self.window, axis=0).tolist()
+        charts = dict(episodic_return=self.recent_return, episodic_length=length, episodes=self.episodes)
+        self.log(prefixed("charts", charts))
+        self.window, self.last_row = [], self.step
+
+    def end_training(self) -> None:
+        self.bar.close()
+        if self.args.capture_video:
+            self.env.close()  # writes the last video
+        if self.window:
+            self.log_episodes()
+        self.checkpoint()
+
+    def on_signal(self, number: int, frame: Any) -> None:
+        if self.signal:
+            os._exit(128 + number)
+        self.signal = number
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nStopping at the next checkpoint; a second signal leaves at once.\n")
+
+    def pause(self) -> None:
+        """Between episodes, where a run can be taken up again exactly."""
+        if self.signal:
+            self.leave()
+        if self.step // self.args.checkpoint_frequency > self.saved_step // self.args.checkpoint_frequency:
+            self.checkpoint()
+
+    def leave(self) -> NoReturn:
+        self.checkpoint()
+        program = [sys.argv[0]] if Path(sys.argv[0]).suffix != ".py" else ["python", sys.argv[0]]
+        command = shlex.join([*program, "--resume", str(self.dir)])
+        if not self.args.typed:
+            command = f"main(Args(resume={str(self.dir)!r}){', env_fn' if self.args.from_env_fn else ''})"
+        with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe
+            self.say(f"Stopped at step {self.step:,}. To go on: {command}")
+        raise SystemExit(128 + self.signal)
+
+    def check_finite(self) -> None:
+        nets = [part for part in self.parts.values() if isinstance(part, nn.Module)]
+        tensors = [*self.agent.losses.values(), *(weight for net in nets for weight in net.parameters())]
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+
+    def checkpoint(self) -> None:
+        self.check_finite()
+        logs = [self.dir / name for name in self.LOGS if (self.dir / name).exists()]
+        for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        content = dict(
+            script=SCRIPT,
+            args=settings_of(self.args),
+            run={name: getattr(self, name) for name in self.SAVED},
+            parts={name: state_of(part) for name, part in self.parts.items()},
+            torch_rng=torch.get_rng_state(),
+            log_sizes={path.name: path.stat().st_size for path in logs},
+            replay=self.buffer.save(self.dir / "replay") if self.buffer else [],
+        )
+        write_torch(self.dir / "checkpoint.pt", content)
+        self.saved_step, needed = self.step, {f"{start}-{end}.pt" for start, end in content["replay"]}
+        for path in self.dir.glob("replay/[0-9]*-[0-9]*.pt*"):
+            if path.name not in needed:
+                path.unlink()
+
+    def load(self) -> None:
+        content = read_torch(self.dir / "checkpoint.pt")
+        try:
+            vars(self).update({name: content["run"][name] for name in self.SAVED})
+            for name, part in self.parts.items():
+                restore(part, content["parts"][name])
+            if self.buffer:
+                self.buffer.load(self.dir / "replay", content["replay"])
+            torch.manual_seed(seed_for(self.args.seed, "resume", self.step))  # an accelerator's stream starts anew
+            torch.set_rng_state(content["torch_rng"])
+        except (KeyError, RuntimeError, ValueError):
+            refuse(f"the checkpoint in {self.dir} does not fit this script and environment: was either edited?")
+        steps, episodes = self.args.total_timesteps, self.args.total_episodes
+        shortened = (steps, episodes) != (content["args"]["total_timesteps"], content["args"]["total_episodes"])
+        if shortened and (self.step > steps or self.episodes > (episodes or math.inf)):
+            refuse(f"the run has done {self.step:,} steps and {self.episodes:,} episodes, and can't be made shorter.")
+        for name in self.LOGS:  # rows written after the checkpoint will be written again
+            if (path := self.dir / name).exists():
+                os.truncate(path, min(path.stat().st_size, content["log_sizes"].get(name, 0)))
+
+    def save_policy(self, env: gym.Env) -> None:
+        args, policy = self.args, frozen(self.agent.policy)
+        probes = [copy.deepcopy(env.reset(seed=seed_for(args.seed, "probe", i))[0]) for i in range(8)]
+        content = dict(
+            kind="deterministic", script=SCRIPT,
+            layers=[type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
+            scaling=policy.scaling, action_mask=policy.action_mask,
+            observation_space=describe_space(env.observation_space), action_space=describe_space(env.action_space),
+            env_id=args.env_id, env_kwargs=args.env_kwargs, max_episode_steps=args.max_episode_steps,
+            wrappers=[type(layer).__name__ for layer in wrappers(env)], from_env_fn=args.from_env_fn,
+            probes=dict(
+                observations=env.observation_space.to_jsonable(probes),
+                outputs=[policy.outputs(policy.observe(obs, {})[0]).tolist() for obs in probes],
+                actions=[np.asarray(policy(obs, {})).tolist() for obs in probes],
+            ),
+        )  # fmt: skip
+        content = json.loads(json.dumps(content, default=np.ndarray.tolist))  # plain data, and the same bytes each time
+        weights = {name: weight.clone() for name, weight in policy.net.state_dict().items()}
+        write_torch(self.dir / "policy.pt", content | {"weights": weights})
+
+
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def check_run_dir(folder: Path) -> None:
+    files = [folder / name for name in ("checkpoint.pt", "config.json", "policy.pt", "certificate.json", *Run.LOGS)]
+    if any(path.is_file() and path.stat().st_size for path in files):
+        refuse(f"{folder} already holds a run: go on with it by --resume, or choose another --run-dir.")
+
+
+def resumed(args: Args) -> Args:
+    """The settings of the run in `args.resume`, with the few changes that are allowed."""
+    content = read_torch(Path(str(args.resume)) / "checkpoint.pt")
+    if not isinstance(content.get("args"), dict) or "script" not in content:
+        refuse(f"{args.resume}/checkpoint.pt is not a checkpoint of these scripts.")
+    if content["script"] != SCRIPT:
+        refuse(f"{args.resume} is a run of {content['script']}.py: resume it with that script.")
+    saved = content["args"] | {"resume": args.resume, "run_dir": args.resume}
+    if saved["from_env_fn"] != args.from_env_fn:
+        refuse(f"{args.resume} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it likewise.")
+    free = "total_timesteps total_episodes pb_workers threads cuda track wandb_project_name wandb_entity".split()
+    defaults = settings_of(Args(env_kwargs={}))
+    for name, value in settings_of(args).items():
+        if (value != defaults[name] or name in args.typed) and value != saved.get(name):
+            if name not in free:
+                cure = f"Only {', '.join(flag(name) for name in free if name in defaults)} may."
+                refuse(f"{flag(name)} is {saved.get(name)} in this run, and can't change. {cure}")
+            saved[name] = value
+    return Args(**saved, typed=args.typed)
+
+
+def kind_of(env: gym.Env) -> str:
+    """Which networks and which row of DEFAULTS an environment gets."""
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        return "box"
+    return "table" if isinstance(env.observation_space, gym.spaces.Discrete) else "vector"
+
+
+def check_spaces(env: gym.Env) -> None:
+    describe_space(env.observation_space)
+    space = env.action_space
+    if not isinstance(space, gym.spaces.Discrete | gym.spaces.Box):
+        refuse(f"the actions {space} are not supported: wrap the environment so that they are a Discrete or a Box.")
+    if isinstance(space, gym.spaces.Box) and not (space.is_bounded() and space.dtype.kind == "f"):
+        refuse(f"the actions {space} are unbounded or not floats: give the Box finite bounds and a float dtype.")
+
+
+def check_video(env: gym.Env) -> None:
+    try:
+        importlib.import_module("moviepy")
+        env.reset(seed=0)
+        if not isinstance(env.render(), np.ndarray):
+            raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
+    except Exception as error:
+        cure = "Videos need `pip install moviepy pygame-ce`, and MuJoCo without a screen `apt install libosmesa6`."
+        refuse(f"--capture-video can't record: {error}\n{cure}")
+
+
+def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torch.device]:
+    """Settle and check every setting, open the environment and seed everything. Writes nothing."""
+    paths = {name: str(getattr(args, name)) for name in ("run_dir", "resume") if getattr(args, name)}
+    args = dataclasses.replace(args, from_env_fn=env_fn is not None, **paths)  # type: ignore[arg-type]
+    try:
+        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
+        args.env_kwargs = {**json.loads(text)}
+        json.dumps(args.env_kwargs, allow_nan=False)
+    except (TypeError, ValueError):
+        refuse(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs}.""")
+    if args.resume:
+        args = resumed(args)
+    elif args.run_dir:
+        check_run_dir(Path(args.run_dir))
+    counts = "threads total_timesteps total_episodes max_episode_steps checkpoint_frequency log_frequency"
+    require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
+
+    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+    try:
+        env, make_env = open_env(args, env_fn)
+    except Exception as error:
+        if env_fn:
+            raise
+        flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
+        refuse(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.")
+    if env_fn and not args.resume and args.env_id == Args.env_id:
+        args.env_id = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
+    check_spaces(env)
+
+    cores = allowed_cores()
+    defaults = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
+    sepsis = kind_of(env) == "table" and type(env.unwrapped).__name__ == "ICUSepsisEnv"
+    for row in "all", kind_of(env), "sepsis" if sepsis else "", getattr(args, "preset", ""):
+        defaults |= DEFAULTS.get(row, {})
+    if getattr(args, "alpha", None) is not None:
+        defaults["alpha_decay"] = 1  # the user's alpha stays as given
+    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name, 0) is None})
+    args.check(env)
+    if args.capture_video:
+        check_video(env)
+    if args.total_timesteps <= getattr(args, "learning_starts", 0):
+        print("warning: the run ends before --learning-starts, so nothing will be learned.")
+    args.run_dir = (
+        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}')}"
+    )
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator if accelerator and args.cuda and kind_of(env) != "table" else torch.device("cpu")
+    return args, env, make_env, device
+
+
+# ----------------------------------------------------------------------------------------------------------- main
+
+
+def main(args: Args, env_fn: EnvFn | None = None) -> int:
+    """Train and certify. Returns 0, or 3 if the certificate is withheld or does not reach the threshold."""
+    args, env, make_env, device = set_up(args, env_fn)
+    agent = SAC(args, GaussianActor(env, args, device), ContinuousCritics(env, args))
+    buffer = ReplayBuffer(args.buffer_size, env, device)
+    pac_bayes = PacBayes(args, agent, make_env)
+
+    with contextlib.closing(pac_bayes.workers), Run(args, env, agent, buffer, pac_bayes=pac_bayes.state) as run:
+        for reward in collect(run.env, agent, buffer, run):
+            agent.learn(buffer, run)
+            pac_bayes.watch(reward, run)
+            if args.pb_update_freq and run.step % args.pb_update_freq == 0:
+                pac_bayes.cycle(run)
+        return pac_bayes.finish(run)
+
+
+def cli() -> NoReturn:
+    args = tyro.cli(Args)
+    names = (word[2:].partition("=")[0].replace("-", "_") for word in sys.argv[1:] if word.startswith("--"))
+    args.typed = ("cli", *(name.removeprefix("no_") for name in names))
+    sys.exit(main(args))
+
+
+if __name__ == "__main__":
+    cli()

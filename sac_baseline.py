@@ -1,0 +1,1265 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = [
+#   "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "moviepy>=2.1", "mujoco>=3.2", "numpy>=2.0",
+#   "pygame-ce>=2.5", "torch>=2.7", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
+# ]
+# ///
+"""Soft Actor-Critic for Box or Discrete actions: PB-SAC without the PAC-Bayes cycle.
+
+    python sac_baseline.py --env-id Humanoid-v5
+    python sac_baseline.py --env-id Sepsis/ICU-Sepsis-v2
+
+With the same seed it reaches the same weights as PB-SAC does with --pb-lambda 0.
+"""
+
+import contextlib
+import copy
+import ctypes.util
+import dataclasses
+import difflib
+import fcntl
+import hashlib
+import importlib.metadata
+import io
+import json
+import math
+import os
+import random
+import re
+import shlex
+import signal
+import sys
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypeVar
+
+import gymnasium as gym
+import numpy as np
+import torch
+import tyro
+from torch import Tensor, nn
+from tqdm import tqdm
+
+SCRIPT = "sac_baseline"
+FORMAT = 1
+
+# A setting left at AUTO takes its value from DEFAULTS, so every value that the user gives wins.
+AUTO: Any = None
+T = TypeVar("T")
+if TYPE_CHECKING:
+    Auto = Annotated[T, "filled in by set_up"]
+    Json = Any  # text or a dict; a dict after set_up
+else:
+    Auto = Annotated[tyro.conf.DisallowNone[T | None], tyro.conf.arg(help_behavior_hint="(default: automatic)")]
+    Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
+
+
+@dataclasses.dataclass
+class Args:
+    """Train SAC on an environment with Box or Discrete actions."""
+
+    exp_name: str = SCRIPT
+    """name of the experiment"""
+    seed: int = 1
+    """seed of every random stream in the run"""
+    torch_deterministic: bool = True
+    """ask cuDNN for repeatable results"""
+    cuda: bool = True
+    """train on an accelerator if torch finds one"""
+    threads: Auto[int] = AUTO
+    """torch threads in the training process: half of the cores allowed, at most 4"""
+    track: bool = False
+    """log to Weights & Biases"""
+    wandb_project_name: str = "pb-sac"
+    """W&B project"""
+    wandb_entity: str | None = None
+    """W&B user or team"""
+    capture_video: bool = False
+    """record some training episodes in the run folder"""
+    run_dir: str | None = None
+    """where the run's files go, instead of a new folder under runs/"""
+    resume: str | None = None
+    """go on with the run in this folder"""
+    checkpoint_frequency: Auto[int] = AUTO
+    """steps between checkpoints; each waits for the end of an episode"""
+    log_frequency: Auto[int] = AUTO
+    """steps between rows of metrics"""
+    env_id: str = "HalfCheetah-v5"
+    """a Gymnasium id; module:Name-v0 imports your module first"""
+    env_kwargs: Json = "{}"
+    """arguments for gym.make"""
+    max_episode_steps: Auto[int] = AUTO
+    """time limit of an episode: the environment's own, or 1,000 if it has none"""
+    total_timesteps: Auto[int] = AUTO
+    """stop after this many steps"""
+    total_episodes: Auto[int] = AUTO
+    """stop after this many episodes, if that comes first"""
+
+    preset: Literal["auto", "paper"] = "auto"
+    """paper: the paper's settings on every environment"""
+    hidden_size: int = 256
+    """width of the two hidden layers"""
+    buffer_size: Auto[int] = AUTO
+    """observations that the replay buffer holds"""
+    gamma: Auto[float] = AUTO
+    """discount factor"""
+    tau: Auto[float] = AUTO
+    """how far the target critics move towards the critics in one update"""
+    batch_size: Auto[int] = AUTO
+    """transitions in one update"""
+    learning_starts: Auto[int] = AUTO
+    """steps of random actions before the first update"""
+    policy_lr: Auto[float] = AUTO
+    """learning rate of the actor"""
+    q_lr: Auto[float] = AUTO
+    """learning rate of the critics and of alpha"""
+    anneal_lr: Auto[bool] = AUTO
+    """lower the critics' learning rate linearly over the run"""
+    update_frequency: Auto[int] = AUTO
+    """steps between critic updates"""
+    policy_frequency: Auto[int] = AUTO
+    """N: the actor gets N updates after every N critic updates"""
+    policy_updates: int | None = None
+    """give the actor this many updates each time, instead of N"""
+    target_network_frequency: int = 1
+    """steps between updates of the target critics"""
+    alpha: Auto[float] = AUTO
+    """weight of the entropy bonus; with --autotune, its starting value"""
+    alpha_decay: Auto[float] = AUTO
+    """without --autotune, alpha falls linearly to this fraction of itself"""
+    autotune: Auto[bool] = AUTO
+    """tune alpha towards a target entropy"""
+    target_entropy_scale: Auto[float] = AUTO
+    """the target entropy: minus this for each dimension of a Box, or this share of the most that a Discrete allows"""
+    backup_entropy: Auto[bool] = AUTO
+    """count the entropy bonus in the critics' target"""
+    action_mask: Auto[bool] = AUTO
+    """take only the actions that info["admissible_actions"] or info["action_mask"] allows"""
+    q_init: Auto[float] = AUTO
+    """what a table of Q-values starts at"""
+
+    from_env_fn: tyro.conf.Suppress[bool] = False
+    """set by `main`: the environment came from the caller's function, and no id rebuilds it"""
+    typed: tyro.conf.Suppress[tuple[str, ...]] = ()
+    """the settings named on the command line, which --resume checks even if they equal a default"""
+
+    def check(self, env: gym.Env) -> None:
+        check_sac(self)
+        require(self, "q_init", math.isfinite, "a finite number")
+
+
+# The paper's settings for SAC. They are the defaults too, except where a row of DEFAULTS does better.
+PAPER = dict(
+    buffer_size=1_000_000, gamma=0.99, tau=0.005, batch_size=256, learning_starts=5_000, policy_lr=3e-4, q_lr=1e-3,
+    anneal_lr=False, update_frequency=1, policy_frequency=2, alpha=0.2, alpha_decay=1.0, autotune=True,
+    backup_entropy=True, q_init=0.0, action_mask=False,
+)  # fmt: skip
+
+# Later rows override earlier ones: "all", the kind of environment, "sepsis" on ICU-Sepsis, and the preset.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "all": PAPER | dict(checkpoint_frequency=20_000, log_frequency=100, action_mask=True, target_entropy_scale=0.5),
+    "box": dict(total_timesteps=1_000_000, target_entropy_scale=1.0),
+    "vector": dict(
+        total_timesteps=100_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
+        policy_frequency=1, tau=0.02, anneal_lr=True,
+    ),
+    "table": dict(
+        total_timesteps=300_000, checkpoint_frequency=100_000, log_frequency=1_000, batch_size=1_024,
+        update_frequency=32, policy_frequency=1, tau=0.5, policy_lr=0.03, q_lr=0.3, anneal_lr=True, autotune=False,
+        alpha=0.05, alpha_decay=0.02, q_init=1.0,
+    ),
+    "sepsis": dict(
+        total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
+        buffer_size=5_000_000, gamma=1.0, batch_size=4_096, update_frequency=256, tau=0.02, policy_lr=0.1, q_lr=1e-3,
+        alpha=0.01, alpha_decay=0.4, backup_entropy=False,
+    ),
+    "paper": PAPER,
+}  # fmt: skip
+
+
+class RunError(Exception):
+    """A failure whose message says it all: exit code 1, no traceback."""
+
+
+def refuse(message: str) -> NoReturn:
+    """Bad input: name the cause and the cure, and leave with exit code 2."""
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (math.isfinite(value) and holds(value)):
+            refuse(f"{flag(name)} must be {wanted}, not {value}.")
+
+
+def require_memory(size: float, what: str, cure: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory:
+        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB: {cure}.")
+
+
+def check_sac(args: Args) -> None:
+    counts = "hidden_size batch_size update_frequency policy_frequency policy_updates target_network_frequency"
+    require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
+    require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
+    require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
+    require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
+    require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
+
+
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def seed_for(*key: int | str) -> int:
+    """A 63-bit seed from (run seed, purpose, cycle or attempt, episode), so that no two purposes share an episode."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()) >> 1
+
+
+# ---------------------------------------------------------------------------------------------------- environment
+
+EnvFn = Callable[..., gym.Env]
+
+
+def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
+    """A function that makes the environment in any process, even if only this one has it registered."""
+    module, _, name = env_id.rpartition(":")
+    if module and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # console commands do not look there
+
+    def import_modules() -> None:
+        if name.startswith("Sepsis/"):
+            with contextlib.redirect_stderr(io.StringIO()):  # it imports the old Gym, which prints a notice
+                importlib.import_module("icu_sepsis")
+            warnings.filterwarnings("ignore", ".*The infos returned by")  # it reuses its lists, and we copy them
+        if module:
+            importlib.import_module(module)
+
+    import_modules()
+    specs: dict[str, Any] = {
+        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
+    }
+    if not specs:
+        known = {key.lower(): key for key in sorted([*gym.registry, "Sepsis/ICU-Sepsis-v2"])}
+        nearest = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
+        refuse(f"there is no environment {name!r}. {hint}")
+    for spec in specs.values():
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+
+    def make_env(**overrides: Any) -> gym.Env:
+        import_modules()
+        gym.registry.update(specs)
+        return gym.make(name, **env_kwargs | overrides)
+
+    return make_env
+
+
+def wrappers(env: gym.Env) -> list[gym.Wrapper]:
+    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
+def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
+    """The training environment, and a function that makes more of it. Fills in `args.max_episode_steps`."""
+    base = env_fn or env_factory(args.env_id, args.env_kwargs)
+    options: dict[str, Any] = {}
+    if args.max_episode_steps and not env_fn:
+        options["max_episode_steps"] = args.max_episode_steps
+    env = base(**options, **({"render_mode": "rgb_array"} if args.capture_video and not env_fn else {}))
+    limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    if not limits and not args.max_episode_steps:
+        print("note: the environment has no time limit, so it gets 1,000 steps; --max-episode-steps sets another.")
+    limit = args.max_episode_steps = min([*limits, args.max_episode_steps or min(limits, default=1_000)])
+
+    def limited(env: gym.Env) -> gym.Env:
+        return env if limit in limits else gym.wrappers.TimeLimit(env, limit)
+
+    return limited(env), lambda: limited(base(**options))
+
+
+def describe_space(space: gym.Space) -> dict[str, Any]:
+    """A space as plain data, for policy.pt."""
+    if isinstance(space, gym.spaces.Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+    if isinstance(space, gym.spaces.Box):
+        return {"type": "Box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
+    if isinstance(space, gym.spaces.Tuple):
+        return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
+    if isinstance(space, gym.spaces.Dict):
+        return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in space.spaces.items()]}
+    refuse(f"the space {space} is not supported: wrap it to be a Box, a Discrete, or a Tuple or Dict of those.")
+
+
+def flatten(space: gym.Space, obs: Any) -> np.ndarray:
+    """A float32 copy of an observation: the environment may reuse its array."""
+    features = np.array(gym.spaces.flatten(space, obs), dtype=np.float32)
+    if not np.isfinite(features).all():
+        raise RunError("the environment gave an observation that is NaN or infinite")
+    return features
+
+
+def finite_reward(reward: Any) -> float:
+    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+    if not math.isfinite(value):
+        raise RunError(f"the environment gave a reward of {value}")
+    return value
+
+
+# ---------------------------------------------------------------------------------------------------------- networks
+
+
+def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    require_memory(64 * (inputs + hidden + outputs) * hidden, "A network", "lower --hidden-size")
+    return nn.Sequential(
+        nn.Linear(inputs, hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, hidden),
+        nn.ReLU(inplace=True),
+        nn.Linear(hidden, outputs),
+    )
+
+
+class ContinuousPolicy:
+    """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
+
+    def __init__(self, net: nn.Module, observation_space: gym.Space, action_space: Any, scaling: str = "tanh") -> None:
+        self.net, self.device = net, next(net.parameters()).device
+        self.observation_space, self.action_space = observation_space, action_space
+        self.low, self.high = action_space.low.ravel().astype(float), action_space.high.ravel().astype(float)
+        self.scaling, self.action_mask = scaling, False
+        self.mask = np.zeros(0, dtype=bool)  # a Box has no actions to mask
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        return flatten(self.observation_space, obs), self.mask
+
+    def outputs(self, features: np.ndarray) -> np.ndarray:
+        return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        if math.isnan(action.sum()):
+            raise RunError("the policy has diverged: its action is NaN")
+        scaled = (self.low + (self.high - self.low) * (action + 1) / 2).clip(self.low, self.high)
+        return scaled.astype(self.action_space.dtype).reshape(self.action_space.shape)
+
+    def decide(self, features: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        mean = self.outputs(features)[: len(self.low)]
+        return self.to_env(np.tanh(mean) if self.scaling == "tanh" else mean)
+
+    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
+        """The deterministic action: what is deployed and certified."""
+        return self.decide(*self.observe(obs, info))
+
+
+class GaussianActor(ContinuousPolicy):
+    """SAC's tanh-squashed Gaussian. The network gives the means, then the log standard deviations."""
+
+    def __init__(self, env: gym.Env, args: Args, device: torch.device) -> None:
+        inputs, self.size = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
+        net = mlp(inputs, args.hidden_size, 2 * self.size)
+        super().__init__(net.to(device), env.observation_space, env.action_space)
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Reparameterised actions (B, A) and their log-probabilities (B,)."""
+        mean, log_std = outputs.chunk(2, dim=-1)
+        log_std = 3.5 * log_std.tanh() - 1.5  # within [-5, 2]
+        noise = torch.randn_like(mean)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite where tanh saturates
+        log_probs = 2 * (raw + nn.functional.softplus(-2 * raw)) - log_std - noise * noise / 2
+        return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
+
+    def explore(self, features: np.ndarray, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
+        if uniform:
+            return rng.uniform(-1, 1, self.size)
+        mean, log_std = self.outputs(features).reshape(2, -1)  # `sample` for one action, at a fraction of its cost
+        return np.tanh(mean + np.exp(3.5 * np.tanh(log_std) - 1.5) * rng.standard_normal(self.size))
+
+    def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
+        action, log_prob = self.sample(self.net(obs))
+        return critics(obs, action).amin(0), log_prob
+
+    def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor, mask: Tensor) -> Tensor:
+        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
+        return critics(obs, outputs[:, : self.size].tanh()).amin(0)
+
+    def reference_entropy(self, mask: Tensor) -> float:
+        return -self.size
+
+
+class Table(nn.Module):
+    """One row of values for each state."""
+
+    def __init__(self, env: gym.Env, value: float = 0.0) -> None:
+        super().__init__()
+        shape = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
+        cure = "give the observations as a Box of features"  # counting Adam's state, targets and checkpoints
+        require_memory(128 * math.prod(shape), f"Learning a table of {shape[0]:,} by {shape[1]:,}", cure)
+        self.weight = nn.Parameter(torch.full(shape, float(value)))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.weight.index_select(0, states)
+
+
+class DiscretePolicy:
+    """A table or network that scores each action of a Discrete. In here, states and actions count from 0."""
+
+    def __init__(self, net: Any, observation_space: Any, action_space: Any, action_mask: bool) -> None:
+        self.net, self.device, self.tabular = net, next(net.parameters()).device, isinstance(net, Table)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.size, self.start = int(action_space.n), int(action_space.start)
+        self.scaling, self.action_mask = "argmax", action_mask
+        self.masks: dict[tuple[int, ...] | None, np.ndarray] = {None: np.ones(self.size, dtype=bool)}
+        if self.tabular:
+            self.states = range(int(observation_space.start), int(observation_space.start + observation_space.n))
+
+    def observe(self, obs: Any, info: dict[str, Any]) -> tuple[Any, np.ndarray]:
+        mask = self.allowed(info if self.action_mask else {})
+        if not self.tabular:
+            return flatten(self.observation_space, obs), mask
+        if not self.states.start <= obs < self.states.stop:
+            raise RunError(f"the environment gave the observation {obs}, which is not in {self.observation_space}")
+        return int(obs) - self.states.start, mask
+
+    def allowed(self, info: dict[str, Any]) -> np.ndarray:
+        if "admissible_actions" in info:
+            key = tuple(info["admissible_actions"])
+            if (known := self.masks.get(key)) is not None:
+                return known
+            mask = np.isin(np.arange(self.size) + self.start, key)
+            if mask.sum() < len(set(key)) or np.array(key).dtype == bool:
+                raise RunError(f'info["admissible_actions"] must list actions of {self.action_space}, not {key}')
+            if mask.any() and len(self.masks) < 10_000:
+                self.masks[key] = mask
+        elif "action_mask" in info:
+            mask = np.array(info["action_mask"], dtype=bool)
+            if mask.shape != (self.size,):
+                raise RunError(f'info["action_mask"] has shape {mask.shape}, and there are {self.size} actions')
+        else:
+            return self.masks[None]
+        if not mask.any():
+            raise RunError("the action mask allows nothing in a state that is not terminal")
+        return mask
+
+    def outputs(self, features: Any) -> np.ndarray:
+        if self.tabular:
+            return self.net.weight.numpy(force=True)[features]
+        return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
+
+    def best(self, scores: np.ndarray, mask: np.ndarray) -> Any:
+        return np.where(mask, scores, -np.inf).argmax(-1)
+
+    def to_env(self, action: Any) -> int:
+        return int(action) + self.start
+
+    def decide(self, features: Any, mask: np.ndarray) -> int:
+        return self.to_env(self.best(self.outputs(features), mask))
+
+    def __call__(self, obs: Any, info: dict[str, Any]) -> int:
+        """The deterministic action: what is deployed and certified."""
+        return self.decide(*self.observe(obs, info))
+
+
+def log_probabilities(logits: Tensor, mask: Tensor) -> Tensor:
+    """A masked action gets probability exactly 0, and a finite logarithm so that p log p is 0 and not NaN."""
+    return logits.where(mask, -1e9).log_softmax(-1)
+
+
+class CategoricalActor(DiscretePolicy):
+    """SAC's softmax over the allowed actions."""
+
+    def __init__(self, env: gym.Env, args: Args, device: torch.device) -> None:
+        sizes = gym.spaces.flatdim(env.observation_space), args.hidden_size, gym.spaces.flatdim(env.action_space)
+        net = Table(env) if kind_of(env) == "table" else mlp(*sizes)
+        super().__init__(net.to(device), env.observation_space, env.action_space, args.action_mask)
+
+    def explore(self, features: Any, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> Any:
+        noise = rng.gumbel(size=self.size)  # the best of logits plus Gumbel noise is a draw from their softmax
+        return self.best(noise if uniform else noise + self.outputs(features), mask)
+
+    def evaluate(self, critics: Any, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """E[min Q(s, a)] and E[log pi(a|s)], summed exactly over the actions, each (B,)."""
+        rows, spread = distinct_rows(obs.numpy(), mask.numpy()) if self.tabular else (slice(None), None)
+        log_probs = log_probabilities(self.net(obs[rows]), mask[rows])
+        probs = log_probs.softmax(-1)
+        q, log_prob = (probs * critics.lowest(obs[rows])).sum(1), (probs * log_probs).sum(1)
+        return (q, log_prob) if spread is None else (q.index_select(0, spread), log_prob.index_select(0, spread))
+
+    def q_of(self, outputs: Tensor, critics: Any, obs: Tensor, mask: Tensor) -> Tensor:
+        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
+        return (outputs.where(mask, -1e9).softmax(-1) * critics.lowest(obs)).sum(1)
+
+    def reference_entropy(self, mask: Tensor) -> Tensor:
+        return mask.sum(1).log()  # the most that each state allows, so the target can always be reached
+
+
+def distinct_rows(states: np.ndarray, masks: np.ndarray) -> tuple[Any, Tensor | None]:
+    """A large batch repeats few states. Returns one row for each, and where each row of the batch is among them."""
+    place = np.full(states.max() + 1, -1)
+    place[states] = np.arange(len(states))
+    rows, spread = place[place >= 0], ((place >= 0).cumsum() - 1)[states]
+    if not np.array_equal(masks.take(rows[spread], axis=0), masks):  # one state came with two masks
+        return slice(None), None
+    return torch.from_numpy(rows), torch.from_numpy(spread)
+
+
+class TwinLinear(nn.Module):
+    """Two independent linear layers as one batched product: (2, B, inputs) to (2, B, outputs)."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        bound = inputs**-0.5  # as nn.Linear
+        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(2, 1, outputs).uniform_(-bound, bound))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.bmm(x, self.weight).add_(self.bias)
+
+
+def twin_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(
+        TwinLinear(inputs, hidden),
+        nn.ReLU(inplace=True),
+        TwinLinear(hidden, hidden),
+        nn.ReLU(inplace=True),
+        TwinLinear(hidden, outputs),
+    )
+
+
+class ContinuousCritics(nn.Module):
+    """The twin Q-networks: (B, O) and (B, A) to (2, B)."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        inputs = gym.spaces.flatdim(env.observation_space) + gym.spaces.flatdim(env.action_space)
+        self.net = twin_mlp(inputs, args.hidden_size, 1)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return self.net(torch.cat([obs, action], dim=1).expand(2, -1, -1)).squeeze(2)
+
+
+class DiscreteCritics(nn.Module):
+    """Twin Q-networks with an output for each action, or one table: twin tables that start equal stay equal."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        super().__init__()
+        sizes = gym.spaces.flatdim(env.observation_space), args.hidden_size, gym.spaces.flatdim(env.action_space)
+        self.net = Table(env, args.q_init) if kind_of(env) == "table" else twin_mlp(*sizes)
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Q(s, a) of each critic, (critics, B)."""
+        if isinstance(self.net, Table):
+            return self.net.weight.view(1, -1).gather(1, (obs * self.net.weight.shape[1] + action)[None])
+        return self.net(obs.expand(2, -1, -1)).gather(2, action.expand(2, -1)[..., None]).squeeze(2)
+
+    @torch.no_grad()
+    def lowest(self, obs: Tensor) -> Tensor:
+        """The smaller Q of every action, (B, A)."""
+        return self.net(obs) if isinstance(self.net, Table) else self.net(obs.expand(2, -1, -1)).amin(0)
+
+
+def frozen(policy: Any) -> Any:
+    """A copy of a policy on the CPU, which training no longer changes."""
+    twin = copy.copy(policy)
+    twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False), torch.device("cpu")
+    return twin
+
+
+# -------------------------------------------------------------------------------------------------- replay buffer
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    mask: Tensor
+    action: Tensor
+    reward: Tensor  # (B,)
+    terminated: Tensor  # (B,); a time limit does not count
+    next_obs: Tensor
+    next_mask: Tensor
+
+
+class ReplayBuffer:
+    """A ring with one row for each observation. A row also holds the action and reward that led to it, so a
+    transition is a row and the one before, and an episode's first row is never drawn."""
+
+    def __init__(self, size: int, env: gym.Env, device: torch.device) -> None:
+        discrete = isinstance(env.action_space, gym.spaces.Discrete)
+        actions, features = gym.spaces.flatdim(env.action_space), gym.spaces.flatdim(env.observation_space)
+        fields: list[Any] = [
+            ("obs", np.int64) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
+            ("action", np.int64) if discrete else ("action", np.float32, (actions,)),
+            ("reward", np.float32),
+            ("mask", bool, (actions if discrete else 0,)),
+            ("terminated", bool),
+            ("first", bool),
+        ]
+        row = np.dtype(fields, align=True)
+        require_memory(size * row.itemsize, "The replay buffer", "lower --buffer-size")
+        self.rows, self.size, self.device = np.zeros(size, row), size, device
+        self.written = 0  # rows ever added; row n lives at n % size
+        self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
+
+    def add(
+        self, obs: Any, mask: np.ndarray, action: Any = 0, reward: float = 0, done: bool = False, first: bool = False
+    ) -> None:
+        self.rows[self.written % self.size] = (obs, action, reward, mask, done, first)
+        self.written += 1
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        oldest = max(self.written - self.size, 0) + 1  # the row before this one has no predecessor
+        index = rng.integers(oldest, self.written, count) % self.size
+        redraw = np.flatnonzero(self.rows["first"][index])
+        while len(redraw):
+            index[redraw] = rng.integers(oldest, self.written, len(redraw)) % self.size
+            redraw = redraw[self.rows["first"][index[redraw]]]
+        old, new = self.rows.take(index - 1), self.rows.take(index)
+        columns = old["obs"], old["mask"], new["action"], new["reward"], new["terminated"], new["obs"], new["mask"]
+        return Batch(*(torch.as_tensor(column.copy(), device=self.device) for column in columns))
+
+    def save(self, folder: Path) -> list[tuple[int, int]]:
+        """Write only the rows that are new, in files of at most 32 MB, and return the spans that are still needed."""
+        oldest = self.written - self.size
+        start = max(self.files[-1][1] if self.files else 0, oldest)
+        folder.mkdir(exist_ok=True)
+        while start < self.written:
+            rows = self.rows[start % self.size :][: min(self.written - start, 2**25 // self.rows.itemsize + 1)]
+            write_torch(folder / f"{start}-{start + len(rows)}.pt", {"rows": torch.from_numpy(rows.view(np.uint8))})
+            self.files.append((start, start + len(rows)))
+            start += len(rows)
+        self.files = [span for span in self.files if span[1] > oldest]
+        return self.files
+
+    def load(self, folder: Path, files: list[tuple[int, int]]) -> None:
+        self.files = files
+        for start, self.written in files:
+            rows = read_torch(folder / f"{start}-{self.written}.pt")["rows"].numpy().view(self.rows.dtype)
+            self.rows[start % self.size :][: self.written - start] = rows
+
+
+def collect(env: gym.Env, agent: Any, buffer: ReplayBuffer, run: "Run") -> Iterator[float]:
+    """Play training episodes into the buffer until the run is over, and yield each step's reward."""
+    policy = agent.policy
+    while run.progress() < 1:
+        obs, info = env.reset(seed=seed_for(run.args.seed, "train", run.episodes))
+        features, mask = policy.observe(obs, info)
+        buffer.add(features, mask, first=True)
+        episode_return, length, done = 0.0, 0, False
+        while not done:
+            action = agent.explore(features, mask, run)
+            run.step += 1
+            obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
+            reward = finite_reward(reward)
+            features, mask = policy.observe(obs, {} if terminated else info)  # a terminal state may allow nothing
+            buffer.add(features, mask, action, reward, terminated)
+            episode_return, length, done = episode_return + reward, length + 1, terminated or truncated
+            yield reward
+            if run.step % run.args.log_frequency == 0:
+                run.log_losses(agent.losses)
+            if run.step == run.args.total_timesteps and not done:
+                return
+        run.end_episode(episode_return, length)
+        run.pause()
+
+
+# ----------------------------------------------------------------------------------------------------- SAC update
+
+
+def annealed(rate: float, run: "Run") -> float:
+    """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
+    return rate * max(1 - run.schedule(), 0.02)
+
+
+class SAC:
+    """Soft Actor-Critic (Haarnoja et al., 2018). All that depends on the kind of action is in the actor."""
+
+    def __init__(self, args: Args, policy: Any, critics: nn.Module) -> None:
+        self.args, self.policy, self.critics = args, policy, critics.to(policy.device)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = torch.tensor(args.alpha, device=policy.device).log().requires_grad_(args.autotune)
+        self.critic_weights: list[Tensor] = list(self.critics.parameters())
+        self.target_weights: list[Tensor] = list(self.targets.parameters())
+        self.actor_weights = [*policy.net.parameters(), *([self.log_alpha] if args.autotune else [])]
+        groups = [{"params": policy.net.parameters()}, {"params": [self.log_alpha], "lr": args.q_lr}]
+        self.actor_optimizer = torch.optim.Adam(groups, lr=args.policy_lr, fused=True)
+        self.critic_optimizer = torch.optim.Adam(self.critic_weights, lr=args.q_lr, fused=True)
+        self.rng = np.random.default_rng(seed_for(args.seed, "agent"))
+        self.losses: dict[str, Tensor] = {}  # read back only when a row is logged
+
+    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
+        return self.policy.explore(features, mask, self.rng, run.step < self.args.learning_starts)
+
+    def critic_loss(self, batch: Batch) -> Tensor:
+        with torch.no_grad():
+            next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs, batch.next_mask)
+            if self.args.backup_entropy:
+                next_value = next_value - self.log_alpha.exp() * next_log_prob
+            target = batch.reward + self.args.gamma * next_value.masked_fill(batch.terminated, 0)  # (B,)
+        q = self.critics(batch.obs, batch.action)  # (critics, B)
+        errors = (q - target).square().mean(1)
+        self.losses.update(qf1_values=q.detach()[0], qf1_loss=errors.detach()[0], qf_loss=errors.detach())
+        self.losses.update(qf2_values=q.detach()[-1], qf2_loss=errors.detach()[-1])
+        return errors.sum()
+
+    def actor_loss(self, batch: Batch) -> Tensor:
+        """The actor's loss plus alpha's; each reaches only its own parameters."""
+        alpha = self.log_alpha.exp()
+        q, log_prob = self.policy.evaluate(self.critics, batch.obs, batch.mask)
+        loss = (alpha.detach() * log_prob - q).mean()
+        self.losses.update(actor_loss=loss.detach(), alpha=alpha.detach())
+        if not self.args.autotune:
+            return loss
+        target_entropy = self.args.target_entropy_scale * self.policy.reference_entropy(batch.mask)
+        alpha_loss = -alpha * (log_prob.detach() + target_entropy).mean()
+        self.losses.update(alpha_loss=alpha_loss.detach())
+        return loss + alpha_loss
+
+    def learn(self, buffer: ReplayBuffer, run: "Run") -> None:
+        args = self.args
+        if run.step % args.update_frequency or run.step <= args.learning_starts:
+            return
+        if args.anneal_lr:
+            self.critic_optimizer.param_groups[0]["lr"] = annealed(args.q_lr, run)
+        if not args.autotune:
+            self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * run.schedule())).log_()
+        batch = buffer.sample(args.batch_size, self.rng)
+        descend(self.critic_loss(batch), self.critic_optimizer, self.critic_weights)
+        if run.step // args.update_frequency % args.policy_frequency == 0:
+            for _ in range(args.policy_updates or args.policy_frequency):
+                descend(self.actor_loss(batch), self.actor_optimizer, self.actor_weights)
+        if run.step % args.target_network_frequency < args.update_frequency:
+            with torch.no_grad():
+                torch._foreach_lerp_(self.target_weights, self.critic_weights, args.tau)
+
+    def parts(self) -> dict[str, Any]:
+        """All that a checkpoint must hold."""
+        nets = dict(actor=self.policy.net, critics=self.critics, targets=self.targets, log_alpha=self.log_alpha)
+        return nets | dict(actor_optimizer=self.actor_optimizer, critic_optimizer=self.critic_optimizer, rng=self.rng)
+
+
+def descend(loss: Tensor, optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> None:
+    """One step down the loss. Autograd computes no gradient but those of `weights`."""
+    torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
+        weight.grad = gradient.contiguous()
+    optimizer.step()
+    torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+
+
+# ----------------------------------------------------------------------------------------------------- run folder
+
+
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    """Replace a file whole or not at all, whether the process is killed or the disk fills up."""
+    draft = path.with_name(path.name + ".tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False).encode() + b"\n")
+
+
+def write_torch(path: Path, content: dict[str, Any]) -> None:
+    torch.save({"format": FORMAT} | content, data := io.BytesIO())
+    write_bytes(path, data.getbuffer())
+
+
+def read_torch(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        refuse(f"{path} does not exist: name the folder of a run, with all of its files.")
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)  # never runs code from the file
+        version = int(content["format"] if isinstance(content, dict) else "")
+    except Exception:
+        refuse(f"{path} is cut off, damaged or not written by these scripts: restore it from a copy.")
+    if version > FORMAT:
+        refuse(f"{path} has format {version}, and this script reads up to {FORMAT}: use a newer release.")
+    return content
+
+
+def append_line(path: Path, row: dict[str, Any]) -> None:
+    line = json.dumps(row, allow_nan=False).encode() + b"\n"
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        if file.write(line) < len(line):
+            file.truncate(size)
+            raise OSError(f"no space left for {path}")
+
+
+def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}/{name}": value for name, value in metrics.items()}
+
+
+def final_metrics(certificate: dict[str, Any]) -> dict[str, Any]:
+    means = {name: certificate[name] for name in ("lower_bound", "mean_return")}
+    return means | {"quantile": certificate["quantile"]["lower_bound"]}
+
+
+def settings_of(args: Args) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]", "_", text)
+
+
+def state_of(part: Any) -> Any:
+    if isinstance(part, np.random.Generator):
+        return part.bit_generator.state
+    return part if isinstance(part, Tensor | dict) else part.state_dict()
+
+
+def restore(part: Any, state: Any) -> None:
+    if isinstance(part, np.random.Generator):
+        part.bit_generator.state = state
+    elif isinstance(part, Tensor):
+        part.detach().copy_(state.detach())
+    elif isinstance(part, dict):
+        part.update(state)
+    else:
+        part.load_state_dict(state)
+
+
+class Tracker:
+    """Weights & Biases under --track. Once it has started, no failure of it stops training."""
+
+    def __init__(self, args: Args, run_id: str) -> None:
+        self.run: Any = None
+        self.videos = set(Path(str(args.run_dir)).glob("videos/*.mp4"))
+        if not args.track:
+            return
+        try:
+            self.wandb = importlib.import_module("wandb")
+            self.run = self.wandb.init(
+                project=args.wandb_project_name, entity=args.wandb_entity, name=Path(str(args.run_dir)).name,
+                id=run_id, resume="allow", settings=self.wandb.Settings(init_timeout=30, finish_timeout=120),
+            )  # fmt: skip
+            self.run.config.update(settings_of(args), allow_val_change=True)
+            self.run.define_metric("global_step")
+            self.run.define_metric("*", step_metric="global_step")
+        except Exception as error:
+            cure = "Check the network and run `wandb login`, or set WANDB_MODE=offline, or leave out --track."
+            refuse(f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n{cure}")
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            print(f"warning: tracking has stopped ({error}); metrics.jsonl still gets every row.", file=sys.stderr)
+            self.run = None
+
+    def log(self, row: dict[str, Any], latest_step: int, folder: Path) -> None:
+        if self.run:
+            with self.guarded():
+                self.run.log(row)  # with step=, W&B would drop a cycle's late row
+                if row["global_step"] < latest_step:
+                    self.run.summary["global_step"] = latest_step
+                for path in sorted(set(folder.glob("videos/*.mp4")) - self.videos):
+                    self.videos.add(path)
+                    self.run.log({"global_step": latest_step, "videos": self.wandb.Video(str(path), format="mp4")})
+
+    def publish(self, folder: Path, certificate: dict[str, Any] | None = None) -> None:
+        if self.run:
+            with self.guarded():
+                artifact = self.wandb.Artifact(file_name(self.run.name)[:100] + "-" + self.run.id, type="model")
+                artifact.add_file(str(folder / "policy.pt"))
+                if certificate:
+                    artifact.add_file(str(folder / "certificate.json"))
+                    self.run.summary.update(prefixed("final", certificate | final_metrics(certificate)))
+                self.run.log_artifact(artifact)
+
+    def close(self, failed: bool) -> None:
+        if self.run:
+            with self.guarded():
+                self.run.finish(exit_code=int(failed))
+
+
+class Run:
+    """The run folder, and all that surrounds the training loop: counters, metrics, checkpoints and signals."""
+
+    LOGS = ("metrics.jsonl", "certificates.jsonl")
+    SAVED = ("step", "episodes", "lengths", "window", "last_row", "recent_return", "id")
+
+    def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
+        self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
+        self.dir, self.parts = Path(str(args.run_dir)), agent.parts() | parts | {"losses": agent.losses}
+        self.step = self.episodes = self.last_row = self.signal = 0
+        self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
+        self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
+        self.recent_return, self.id = math.nan, uuid.uuid4().hex[:12]
+
+    def __enter__(self) -> Self:
+        with contextlib.ExitStack() as stack:
+            stack.callback(lambda: self.env.close())
+            if self.args.resume:
+                self.lock(stack)
+                self.load()
+            self.tracker = Tracker(self.args, self.id)
+            stack.push(lambda kind, error, trace: self.tracker.close(failed=kind is not None))
+            if not self.args.resume:
+                self.lock(stack)
+                check_run_dir(self.dir)  # another process may have been quicker
+            self.first_step, self.started, self.shown = (
+                self.step,
+                time.time(),
+                (time.time(), self.step, self.progress()),
+            )
+            if threading.current_thread() is threading.main_thread():
+                for number in signal.SIGINT, signal.SIGTERM:
+                    stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            try:
+                self.checkpoint()
+                write_json(
+                    self.dir / "config.json", settings_of(self.args) | {"script": SCRIPT, "versions": versions()}
+                )
+            except OSError as error:
+                raise SystemExit(f"error: can't write to {self.dir}: {error}.") from None
+            if self.args.capture_video:
+                folder, prefix = str(self.dir / "videos"), f"from-step-{self.step}"
+                self.env = gym.wrappers.RecordVideo(self.env, folder, name_prefix=prefix)
+            print(f"{SCRIPT} on {self.args.env_id}, from step {self.step:,}, in {self.dir}", flush=True)
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self.bar = stack.enter_context(tqdm(total=1.0, bar_format=layout, disable=None, leave=False))
+            self.cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        self.cleanup.__exit__(kind, error, trace)
+        if isinstance(error, Exception):
+            advice = f"The last good checkpoint, of step {self.saved_step:,}, stays in {self.dir}."
+            if isinstance(error, RunError | OSError):
+                print(f"error: at step {self.step:,}, {error}.\n{advice}", file=sys.stderr)
+                raise SystemExit(1) from None
+            error.add_note(f"The run failed at step {self.step:,}. {advice}")
+
+    def lock(self, stack: contextlib.ExitStack) -> None:
+        try:
+            self.dir.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(stack.enter_context((self.dir / self.LOGS[0]).open("ab")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            refuse(f"another process is writing to {self.dir}: stop it, or choose another --run-dir.")
+        except OSError as error:
+            refuse(f"can't write to {self.dir} ({error.strerror}): choose another --run-dir.")
+
+    def progress(self, lengths: tuple[int, int | None] | None = None) -> float:
+        steps, episodes = lengths or (self.args.total_timesteps, self.args.total_episodes)
+        return min(1.0, max(self.step / steps, self.episodes / episodes if episodes else 0))
+
+    def schedule(self) -> float:
+        return self.progress(self.lengths)
+
+    def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        row = {"global_step": self.step if step is None else step} | metrics
+        if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
+            raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
+        append_line(self.dir / self.LOGS[0], row)
+        self.tracker.log(row, self.step, self.dir)
+
+    def log_losses(self, losses: dict[str, Tensor]) -> None:
+        now, (then, step, progress) = time.time(), self.shown
+        speed = {"charts/SPS": int((self.step - self.first_step) / (now - self.started))}
+        self.log(speed | prefixed("losses", {name: loss.mean().item() for name, loss in losses.items()}))
+        if now - then > (20 if self.bar.disable else 1) and self.progress() > progress:
+            left = tqdm.format_interval((1 - self.progress()) * (now - then) / (self.progress() - progress))
+            recent = "" if math.isnan(self.recent_return) else f", recent return {self.recent_return:,.4g}"
+            text = f"step {self.step:,}, {(self.step - step) / (now - then):,.0f} steps/s{recent}, {left} left"
+            self.shown = (now, self.step, self.progress())
+            if self.bar.disable:
+                self.say(f"{self.progress():4.0%} {text}")
+            else:
+                self.bar.n = self.progress()
+                self.bar.set_description_str(text)
+
+    def say(self, text: str) -> None:
+        tqdm.write(text)
+        sys.stdout.flush()
+
+    def end_episode(self, episode_return: float, length: int) -> None:
+        self.episodes += 1
+        self.window.append((episode_return, length))
+        if self.step - self.last_row >= self.args.log_frequency:
+            self.log_episodes()
+
+    def log_episodes(self) -> None:
+        self.recent_return, length = np.mean(self.window, axis=0).tolist()
+        charts = dict(episodic_return=self.recent_return, episodic_length=length, episodes=self.episodes)
+        self.log(prefixed("charts", charts))
+        self.window, self.last_row = [], self.step
+
+    def end_training(self) -> None:
+        self.bar.close()
+        if self.args.capture_video:
+            self.env.close()  # writes the last video
+        if self.window:
+            self.log_episodes()
+        self.checkpoint()
+
+    def on_signal(self, number: int, frame: Any) -> None:
+        if self.signal:
+            os._exit(128 + number)
+        self.signal = number
+        with contextlib.suppress(OSError):
+            os.write(2, b"\nStopping at the next checkpoint; a second signal leaves at once.\n")
+
+    def pause(self) -> None:
+        """Between episodes, where a run can be taken up again exactly."""
+        if self.signal:
+            self.leave()
+        if self.step // self.args.checkpoint_frequency > self.saved_step // self.args.checkpoint_frequency:
+            self.checkpoint()
+
+    def leave(self) -> NoReturn:
+        self.checkpoint()
+        program = [sys.argv[0]] if Path(sys.argv[0]).suffix != ".py" else ["python", sys.argv[0]]
+        command = shlex.join([*program, "--resume", str(self.dir)])
+        if not self.args.typed:
+            command = f"main(Args(resume={str(self.dir)!r}){', env_fn' if self.args.from_env_fn else ''})"
+        with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe
+            self.say(f"Stopped at step {self.step:,}. To go on: {command}")
+        raise SystemExit(128 + self.signal)
+
+    def check_finite(self) -> None:
+        nets = [part for part in self.parts.values() if isinstance(part, nn.Module)]
+        tensors = [*self.agent.losses.values(), *(weight for net in nets for weight in net.parameters())]
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+
+    def checkpoint(self) -> None:
+        self.check_finite()
+        logs = [self.dir / name for name in self.LOGS if (self.dir / name).exists()]
+        for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        content = dict(
+            script=SCRIPT,
+            args=settings_of(self.args),
+            run={name: getattr(self, name) for name in self.SAVED},
+            parts={name: state_of(part) for name, part in self.parts.items()},
+            torch_rng=torch.get_rng_state(),
+            log_sizes={path.name: path.stat().st_size for path in logs},
+            replay=self.buffer.save(self.dir / "replay") if self.buffer else [],
+        )
+        write_torch(self.dir / "checkpoint.pt", content)
+        self.saved_step, needed = self.step, {f"{start}-{end}.pt" for start, end in content["replay"]}
+        for path in self.dir.glob("replay/[0-9]*-[0-9]*.pt*"):
+            if path.name not in needed:
+                path.unlink()
+
+    def load(self) -> None:
+        content = read_torch(self.dir / "checkpoint.pt")
+        try:
+            vars(self).update({name: content["run"][name] for name in self.SAVED})
+            for name, part in self.parts.items():
+                restore(part, content["parts"][name])
+            if self.buffer:
+                self.buffer.load(self.dir / "replay", content["replay"])
+            torch.manual_seed(seed_for(self.args.seed, "resume", self.step))  # an accelerator's stream starts anew
+            torch.set_rng_state(content["torch_rng"])
+        except (KeyError, RuntimeError, ValueError):
+            refuse(f"the checkpoint in {self.dir} does not fit this script and environment: was either edited?")
+        steps, episodes = self.args.total_timesteps, self.args.total_episodes
+        shortened = (steps, episodes) != (content["args"]["total_timesteps"], content["args"]["total_episodes"])
+        if shortened and (self.step > steps or self.episodes > (episodes or math.inf)):
+            refuse(f"the run has done {self.step:,} steps and {self.episodes:,} episodes, and can't be made shorter.")
+        for name in self.LOGS:  # rows written after the checkpoint will be written again
+            if (path := self.dir / name).exists():
+                os.truncate(path, min(path.stat().st_size, content["log_sizes"].get(name, 0)))
+
+    def save_policy(self, env: gym.Env) -> None:
+        args, policy = self.args, frozen(self.agent.policy)
+        probes = [copy.deepcopy(env.reset(seed=seed_for(args.seed, "probe", i))[0]) for i in range(8)]
+        content = dict(
+            kind="deterministic", script=SCRIPT,
+            layers=[type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
+            scaling=policy.scaling, action_mask=policy.action_mask,
+            observation_space=describe_space(env.observation_space), action_space=describe_space(env.action_space),
+            env_id=args.env_id, env_kwargs=args.env_kwargs, max_episode_steps=args.max_episode_steps,
+            wrappers=[type(layer).__name__ for layer in wrappers(env)], from_env_fn=args.from_env_fn,
+            probes=dict(
+                observations=env.observation_space.to_jsonable(probes),
+                outputs=[policy.outputs(policy.observe(obs, {})[0]).tolist() for obs in probes],
+                actions=[np.asarray(policy(obs, {})).tolist() for obs in probes],
+            ),
+        )  # fmt: skip
+        content = json.loads(json.dumps(content, default=np.ndarray.tolist))  # plain data, and the same bytes each time
+        weights = {name: weight.clone() for name, weight in policy.net.state_dict().items()}
+        write_torch(self.dir / "policy.pt", content | {"weights": weights})
+
+
+def versions() -> dict[str, str]:
+    found = {"python": sys.version.split()[0]}
+    for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[name] = importlib.metadata.version(name)
+    return found
+
+
+def check_run_dir(folder: Path) -> None:
+    files = [folder / name for name in ("checkpoint.pt", "config.json", "policy.pt", "certificate.json", *Run.LOGS)]
+    if any(path.is_file() and path.stat().st_size for path in files):
+        refuse(f"{folder} already holds a run: go on with it by --resume, or choose another --run-dir.")
+
+
+def resumed(args: Args) -> Args:
+    """The settings of the run in `args.resume`, with the few changes that are allowed."""
+    content = read_torch(Path(str(args.resume)) / "checkpoint.pt")
+    if not isinstance(content.get("args"), dict) or "script" not in content:
+        refuse(f"{args.resume}/checkpoint.pt is not a checkpoint of these scripts.")
+    if content["script"] != SCRIPT:
+        refuse(f"{args.resume} is a run of {content['script']}.py: resume it with that script.")
+    saved = content["args"] | {"resume": args.resume, "run_dir": args.resume}
+    if saved["from_env_fn"] != args.from_env_fn:
+        refuse(f"{args.resume} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it likewise.")
+    free = "total_timesteps total_episodes pb_workers threads cuda track wandb_project_name wandb_entity".split()
+    defaults = settings_of(Args(env_kwargs={}))
+    for name, value in settings_of(args).items():
+        if (value != defaults[name] or name in args.typed) and value != saved.get(name):
+            if name not in free:
+                cure = f"Only {', '.join(flag(name) for name in free if name in defaults)} may."
+                refuse(f"{flag(name)} is {saved.get(name)} in this run, and can't change. {cure}")
+            saved[name] = value
+    return Args(**saved, typed=args.typed)
+
+
+def kind_of(env: gym.Env) -> str:
+    """Which networks and which row of DEFAULTS an environment gets."""
+    if not isinstance(env.action_space, gym.spaces.Discrete):
+        return "box"
+    return "table" if isinstance(env.observation_space, gym.spaces.Discrete) else "vector"
+
+
+def check_spaces(env: gym.Env) -> None:
+    describe_space(env.observation_space)
+    space = env.action_space
+    if not isinstance(space, gym.spaces.Discrete | gym.spaces.Box):
+        refuse(f"the actions {space} are not supported: wrap the environment so that they are a Discrete or a Box.")
+    if isinstance(space, gym.spaces.Box) and not (space.is_bounded() and space.dtype.kind == "f"):
+        refuse(f"the actions {space} are unbounded or not floats: give the Box finite bounds and a float dtype.")
+
+
+def check_video(env: gym.Env) -> None:
+    try:
+        importlib.import_module("moviepy")
+        env.reset(seed=0)
+        if not isinstance(env.render(), np.ndarray):
+            raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
+    except Exception as error:
+        cure = "Videos need `pip install moviepy pygame-ce`, and MuJoCo without a screen `apt install libosmesa6`."
+        refuse(f"--capture-video can't record: {error}\n{cure}")
+
+
+def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torch.device]:
+    """Settle and check every setting, open the environment and seed everything. Writes nothing."""
+    paths = {name: str(getattr(args, name)) for name in ("run_dir", "resume") if getattr(args, name)}
+    args = dataclasses.replace(args, from_env_fn=env_fn is not None, **paths)  # type: ignore[arg-type]
+    try:
+        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
+        args.env_kwargs = {**json.loads(text)}
+        json.dumps(args.env_kwargs, allow_nan=False)
+    except (TypeError, ValueError):
+        refuse(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs}.""")
+    if args.resume:
+        args = resumed(args)
+    elif args.run_dir:
+        check_run_dir(Path(args.run_dir))
+    counts = "threads total_timesteps total_episodes max_episode_steps checkpoint_frequency log_frequency"
+    require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
+
+    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+    try:
+        env, make_env = open_env(args, env_fn)
+    except Exception as error:
+        if env_fn:
+            raise
+        flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
+        refuse(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.")
+    if env_fn and not args.resume and args.env_id == Args.env_id:
+        args.env_id = env.unwrapped.spec.id if env.unwrapped.spec else type(env.unwrapped).__name__
+    check_spaces(env)
+
+    cores = allowed_cores()
+    defaults = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
+    sepsis = kind_of(env) == "table" and type(env.unwrapped).__name__ == "ICUSepsisEnv"
+    for row in "all", kind_of(env), "sepsis" if sepsis else "", getattr(args, "preset", ""):
+        defaults |= DEFAULTS.get(row, {})
+    if getattr(args, "alpha", None) is not None:
+        defaults["alpha_decay"] = 1  # the user's alpha stays as given
+    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name, 0) is None})
+    args.check(env)
+    if args.capture_video:
+        check_video(env)
+    if args.total_timesteps <= getattr(args, "learning_starts", 0):
+        print("warning: the run ends before --learning-starts, so nothing will be learned.")
+    args.run_dir = (
+        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}')}"
+    )
+
+    random.seed(args.seed)
+    np.random.seed(args.seed)
+    torch.manual_seed(args.seed)
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator if accelerator and args.cuda and kind_of(env) != "table" else torch.device("cpu")
+    return args, env, make_env, device
+
+
+def hand_over(run: Run, make_env: EnvFn) -> int:
+    run.end_training()
+    with make_env() as env:
+        run.save_policy(env)
+    run.tracker.publish(run.dir)
+    print(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` gives it a certificate.")
+    return 0
+
+
+# -------------------------------------------------------------------------------------------------------------- main
+
+
+def main(args: Args, env_fn: EnvFn | None = None) -> int:
+    args, env, make_env, device = set_up(args, env_fn)
+    if kind_of(env) == "box":
+        agent = SAC(args, GaussianActor(env, args, device), ContinuousCritics(env, args))
+    else:
+        agent = SAC(args, CategoricalActor(env, args, device), DiscreteCritics(env, args))
+    buffer = ReplayBuffer(args.buffer_size, env, device)
+
+    with Run(args, env, agent, buffer) as run:
+        for _ in collect(run.env, agent, buffer, run):
+            agent.learn(buffer, run)
+        return hand_over(run, make_env)
+
+
+def cli() -> NoReturn:
+    args = tyro.cli(Args)
+    names = (word[2:].partition("=")[0].replace("-", "_") for word in sys.argv[1:] if word.startswith("--"))
+    args.typed = ("cli", *(name.removeprefix("no_") for name in names))
+    sys.exit(main(args))
+
+
+if __name__ == "__main__":
+    cli()

@@ -1,0 +1,99 @@
+"""Short runs of every training script, in this process or as a user starts them."""
+
+import dataclasses
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+PB_SAC = ["pb_sac_continuous", "pb_sac_discrete"]
+OFF_POLICY = [*PB_SAC, "sac_baseline", "dqn_baseline"]
+SCRIPTS = [*OFF_POLICY, "ppo_baseline"]
+TOY = {script: "Pick" if script in ("pb_sac_discrete", "dqn_baseline") else "Reach" for script in SCRIPTS}
+SMALL = dict(
+    total_timesteps=400, learning_starts=100, batch_size=32, hidden_size=32, buffer_size=5_000, threads=1, cuda=False,
+    log_frequency=20, checkpoint_frequency=100, update_frequency=2, train_frequency=2, num_steps=50, num_envs=2,
+    num_minibatches=2, pb_update_freq=150, pb_trajectories=60, pb_horizon=8, pb_workers=0, cert_episodes=60,
+)  # fmt: skip
+
+
+def each(scripts):
+    return pytest.mark.parametrize("script", scripts)
+
+
+def settings(script, **changes):
+    """SMALL on the script's toy environment, with changes; whatever the script has no flag for is left out."""
+    known = {field.name for field in dataclasses.fields(importlib.import_module(script).Args)}
+    wanted = SMALL | {"env_id": f"toy_envs:{TOY[script]}-v0"} | changes
+    return {name: value for name, value in wanted.items() if name in known}
+
+
+def call(script, env_fn=None, **values):
+    """`main` with just these settings; returns the exit code."""
+    module = importlib.import_module(script)
+    try:
+        return module.main(module.Args(**values), env_fn)
+    except SystemExit as error:
+        return error.code
+
+
+def train(script, folder, env_fn=None, code=0, **changes):
+    """A small run in this process that must end with `code`; returns its folder."""
+    assert call(script, env_fn, **settings(script, run_dir=str(folder), **changes)) == code
+    return folder
+
+
+def flags(**values):
+    words = []
+    for name, value in values.items():
+        name = name.replace("_", "-")
+        words += [f"--{'' if value else 'no-'}{name}"] if isinstance(value, bool) else [f"--{name}", str(value)]
+    return words
+
+
+def start(script, *words, env=None, **options):
+    """Start a script as a user does. `script` is a name at the project's root, or a path."""
+    path = script if isinstance(script, Path) else ROOT / f"{script}.py"
+    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
+    command = [sys.executable, str(path), *map(str, words)]
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def finish(process, code=0):
+    """Wait for the exit code, and return the output. A worker left behind would keep the pipe open, and fail this."""
+    try:
+        output = process.communicate(timeout=240)[0]
+    finally:
+        process.kill()
+    assert process.returncode == code, output
+    return output
+
+
+def read_json(path):
+    return json.loads(path.read_text(), parse_constant=pytest.fail)
+
+
+def rows(folder, name="metrics.jsonl"):
+    return [json.loads(line, parse_constant=pytest.fail) for line in (folder / name).read_text().splitlines()]
+
+
+def column(folder, metric):
+    return [row[metric] for row in rows(folder) if metric in row]
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def weights(folder):
+    return torch.cat([weight.flatten().double() for weight in load(folder / "policy.pt")["weights"].values()])
+
+
+def snapshot(folder):
+    return {str(path): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,100 @@
+"""Small environments for the tests. Ids such as toy_envs:Reach-v0 work in any process that can import this file."""
+
+import os
+import signal
+import sys
+import time
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+
+class Reach(gym.Env):
+    """The observation says where in a lopsided box to aim. Rewards lie in [0, 1]; a random action earns 0.6."""
+
+    def __init__(self, end_chance=0.1):
+        self.observation_space = Box(-1, 1, (2,), np.float64)
+        self.action_space = Box(np.float32([0, -5]), np.float32([1, 20]))
+        self.goal, self.end_chance = np.zeros(2), end_chance
+
+    def observe(self):
+        self.goal[:] = self.np_random.uniform(-0.8, 0.8, 2)  # one array, reused
+        return self.goal, {}
+
+    def pay(self, action):
+        assert self.action_space.contains(action), action
+        aim = 2 * (action - self.action_space.low) / (self.action_space.high - self.action_space.low) - 1
+        return max(0.0, 1 - float(np.abs(aim - self.goal).mean()) * 2 / 3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe()
+
+    def step(self, action):
+        reward = self.pay(action)
+        obs, info = self.observe()
+        return obs, reward, bool(self.np_random.random() < self.end_chance), False, info
+
+
+class Pick(Reach):
+    """Of the actions 5 to 8, the one that the state names pays 1. One other is masked, and taking it is an error."""
+
+    def __init__(self, end_chance=0.1, table=True, mask="action_mask"):
+        self.observation_space = Discrete(4, start=-2) if table else Box(0, 1, (2, 2), np.uint8)
+        self.action_space = Discrete(4, start=5)
+        self.end_chance, self.table, self.mask = end_chance, table, mask
+
+    def observe(self):
+        self.state = int(self.np_random.integers(4))
+        self.allowed = np.arange(4) != (self.state + self.np_random.integers(1, 4)) % 4
+        infos = {
+            "action_mask": self.allowed.astype(np.int8),
+            "admissible_actions": list(5 + np.flatnonzero(self.allowed)),
+        }
+        obs = self.state - 2 if self.table else np.eye(4, dtype=np.uint8)[self.state].reshape(2, 2)
+        return obs, {self.mask: infos[self.mask]}
+
+    def pay(self, action):
+        assert self.action_space.contains(action) and self.allowed[action - 5], action
+        return float(action - 5 == self.state)
+
+
+class Constant(gym.Env):
+    """Every step pays 1. The first observation is 0 and all later ones are 1."""
+
+    def __init__(self, discrete=False, terminate=False):
+        self.observation_space = Discrete(2) if discrete else Box(0, 1, (1,))
+        self.action_space = Discrete(2) if discrete else Box(-1, 1, (1,))
+        self.obs, self.terminate = (int if discrete else lambda x: np.float32([x])), terminate
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.obs(0), {}
+
+    def step(self, action):
+        return self.obs(1), 1.0, self.terminate, False, {}
+
+
+class Tripwire(gym.Wrapper):
+    """Sends its process a signal at a chosen step, or stalls in a worker. Set by variables, so the run's settings
+    stay those of an undisturbed run. TRIP is "signal:step"; STALL names a file that a worker creates and waits on."""
+
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if sys.argv[0] == "-c":  # a worker
+            if stall := os.environ.get("STALL"):
+                open(stall, "a").close()
+                time.sleep(600)
+        elif (trip := os.environ.get("TRIP")) and self.steps == int(trip.split(":")[1]):
+            for name in trip.split(":")[0].split(","):
+                os.kill(os.getpid(), getattr(signal, name))
+                time.sleep(0.05)
+        return super().step(action)
+
+
+for name, env in {"Reach": Reach, "Pick": Pick, "Constant": Constant}.items():
+    gym.register(f"{name}-v0", env, max_episode_steps=20, disable_env_checker=True)
+    gym.register(f"Tripped{name}-v0", lambda env=env: Tripwire(env()), max_episode_steps=20, disable_env_checker=True)

@@ -32,7 +32,7 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn, Self, TypeVar
 
@@ -496,9 +496,8 @@ class DQN:
         self.args, self.q = args, (Table(env, args.q_init) if kind_of(env) == "table" else mlp(*sizes)).to(device)
         self.target = copy.deepcopy(self.q).requires_grad_(False)
         self.policy = DiscretePolicy(self.q, env.observation_space, env.action_space, args.action_mask)
-        self.weights: list[Tensor] = list(self.q.parameters())
         self.target_weights: list[Tensor] = list(self.target.parameters())
-        self.optimizer = torch.optim.Adam(self.weights, lr=args.learning_rate, fused=True)
+        self.optimizer = Adam(self.q.parameters(), args.learning_rate)
         self.rng = np.random.default_rng(seed_for(args.seed, "agent"))
         self.losses: dict[str, Tensor] = {}  # read back only when a row is logged
 
@@ -525,24 +524,42 @@ class DQN:
         if run.step % args.train_frequency or run.step <= args.learning_starts:
             return
         if args.anneal_lr:
-            self.optimizer.param_groups[0]["lr"] = annealed(args.learning_rate, run)
-        descend(self.td_loss(buffer.sample(args.batch_size, self.rng)), self.optimizer, self.weights)
+            self.optimizer.lr = annealed(args.learning_rate, run)
+        descend(self.td_loss(buffer.sample(args.batch_size, self.rng)), self.optimizer)
         if run.step % args.target_network_frequency < args.train_frequency:
             with torch.no_grad():
-                torch._foreach_lerp_(self.target_weights, self.weights, args.tau)
+                torch._foreach_lerp_(self.target_weights, self.optimizer.weights, args.tau)
 
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint must hold."""
-        return dict(q=self.q, target=self.target, optimizer=self.optimizer, rng=self.rng)
+        return dict(q=self.q, target=self.target, optimizer=self.optimizer.state, rng=self.rng)
 
 
-def descend(loss: Tensor, optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> None:
-    """One step down the loss. Autograd computes no gradient but those of `weights`."""
-    torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow
-    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
-        weight.grad = gradient.contiguous()
-    optimizer.step()
-    torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+class Adam:
+    """torch's fused Adam kernel, called directly: at this size torch.optim's bookkeeping costs more than it does."""
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, beta1: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights, self.lr = list(weights), lr
+        self.options: dict[str, Any] = dict(
+            beta1=beta1, beta2=0.999, eps=eps, weight_decay=0, amsgrad=False, maximize=False
+        )
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.steps = torch.zeros((), device=self.weights[0].device)
+        self.state = [self.steps, *self.means, *self.squares]
+
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        gradients, steps = [gradient.contiguous() for gradient in gradients], [self.steps.add_(1)] * len(self.weights)
+        torch.set_flush_denormal(True)  # the averages of dead units decay into denormals, which are slow
+        torch._fused_adam_(self.weights, gradients, self.means, self.squares, [], steps, lr=self.lr, **self.options)
+        torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+
+
+def descend(loss: Tensor, *optimizers: Adam) -> None:
+    """One step down the loss. Autograd computes no gradient but those of the optimizers' weights."""
+    weights = [weight for optimizer in optimizers for weight in optimizer.weights]
+    gradients = iter(torch.autograd.grad(loss, weights, materialize_grads=True))
+    for optimizer in optimizers:
+        optimizer.step(next(gradients) for _ in optimizer.weights)
 
 
 # ----------------------------------------------------------------------------------------------------- run folder
@@ -612,7 +629,7 @@ def file_name(text: str) -> str:
 def state_of(part: Any) -> Any:
     if isinstance(part, np.random.Generator):
         return part.bit_generator.state
-    return part if isinstance(part, Tensor | dict) else part.state_dict()
+    return part if isinstance(part, Tensor | list | dict) else part.state_dict()
 
 
 def restore(part: Any, state: Any) -> None:
@@ -620,6 +637,9 @@ def restore(part: Any, state: Any) -> None:
         part.bit_generator.state = state
     elif isinstance(part, Tensor):
         part.detach().copy_(state.detach())
+    elif isinstance(part, list):
+        for item, saved in zip(part, state, strict=True):
+            restore(item, saved)
     elif isinstance(part, dict):
         part.update(state)
     else:

@@ -32,7 +32,7 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, NoReturn, Self, TypeVar
 
@@ -518,6 +518,25 @@ def annealed(rate: float, run: "Run") -> float:
     return rate * max(1 - run.schedule(), 0.02)
 
 
+class Adam:
+    """torch's fused Adam kernel, called directly: at this size torch.optim's bookkeeping costs more than it does."""
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, beta1: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights, self.lr = list(weights), lr
+        self.options: dict[str, Any] = dict(
+            beta1=beta1, beta2=0.999, eps=eps, weight_decay=0, amsgrad=False, maximize=False
+        )
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.steps = torch.zeros((), device=self.weights[0].device)
+        self.state = [self.steps, *self.means, *self.squares]
+
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        gradients, steps = [gradient.contiguous() for gradient in gradients], [self.steps.add_(1)] * len(self.weights)
+        torch.set_flush_denormal(True)  # the averages of dead units decay into denormals, which are slow
+        torch._fused_adam_(self.weights, gradients, self.means, self.squares, [], steps, lr=self.lr, **self.options)
+        torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+
+
 def advantages(rollout: Rollout, values: Tensor, next_values: Tensor, gamma: float, gae_lambda: float) -> Tensor:
     """GAE, (steps, envs). Only termination stops the bootstrap; any episode's end stops the sum."""
     errors = rollout.reward + gamma * next_values.masked_fill(rollout.terminated, 0) - values
@@ -545,8 +564,8 @@ class PPO:
             self.policy = ContinuousPolicy(self.actor, env.observation_space, env.action_space, scaling="clip")
         else:
             self.policy = DiscretePolicy(self.actor, env.observation_space, env.action_space, args.action_mask)
-        self.weights = [*self.actor.parameters(), *self.critic.parameters(), self.log_std]
-        self.optimizer = torch.optim.Adam(self.weights, lr=args.learning_rate, eps=1e-5, fused=True)
+        weights = [*self.actor.parameters(), *self.critic.parameters(), self.log_std]
+        self.optimizer = Adam(weights, args.learning_rate, eps=1e-5)
         self.return_statistics = Normalize(1).to(device)
         self.rng, self.counts = np.random.default_rng(seed_for(args.seed, "agent")), {"resets": 0}
         self.losses: dict[str, Tensor] = {}  # read back only when a row is logged
@@ -589,7 +608,7 @@ class PPO:
 
     def learn(self, rollout: Rollout, learning_rate: float) -> None:
         args = self.args
-        self.optimizer.param_groups[0]["lr"] = learning_rate
+        self.optimizer.lr = learning_rate
         if args.norm_reward:
             self.return_statistics.update(rollout.running_return.view(-1, 1))
             scaled = rollout.reward / (self.return_statistics.var + 1e-8).sqrt()
@@ -602,10 +621,10 @@ class PPO:
         for _ in range(args.update_epochs):
             order = torch.from_numpy(self.rng.permutation(len(obs))).to(obs.device)
             for rows in order.tensor_split(min(args.num_minibatches, len(obs))):
-                self.optimizer.zero_grad()
-                self.loss(*(x.index_select(0, rows) for x in data)).backward()
-                nn.utils.clip_grad_norm_(self.weights, args.max_grad_norm, foreach=True)
-                self.optimizer.step()
+                loss = self.loss(*(x.index_select(0, rows) for x in data))
+                gradients = torch.autograd.grad(loss, self.optimizer.weights, materialize_grads=True)
+                scale = (args.max_grad_norm / nn.utils.get_total_norm(gradients, foreach=True)).clamp(max=1)
+                self.optimizer.step(gradient * scale for gradient in gradients)
             if args.target_kl and self.losses["approx_kl"].mean() > args.target_kl:
                 break
         self.losses.update(
@@ -618,7 +637,7 @@ class PPO:
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint must hold."""
         nets = dict(actor=self.actor, critic=self.critic, log_std=self.log_std, returns=self.return_statistics)
-        return nets | dict(optimizer=self.optimizer, rng=self.rng, counts=self.counts)
+        return nets | dict(optimizer=self.optimizer.state, rng=self.rng, counts=self.counts)
 
 
 # ----------------------------------------------------------------------------------------------------- run folder
@@ -688,7 +707,7 @@ def file_name(text: str) -> str:
 def state_of(part: Any) -> Any:
     if isinstance(part, np.random.Generator):
         return part.bit_generator.state
-    return part if isinstance(part, Tensor | dict) else part.state_dict()
+    return part if isinstance(part, Tensor | list | dict) else part.state_dict()
 
 
 def restore(part: Any, state: Any) -> None:
@@ -696,6 +715,9 @@ def restore(part: Any, state: Any) -> None:
         part.bit_generator.state = state
     elif isinstance(part, Tensor):
         part.detach().copy_(state.detach())
+    elif isinstance(part, list):
+        for item, saved in zip(part, state, strict=True):
+            restore(item, saved)
     elif isinstance(part, dict):
         part.update(state)
     else:

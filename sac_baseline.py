@@ -34,7 +34,7 @@ import threading
 import time
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypeVar
 
@@ -379,8 +379,8 @@ class GaussianActor(ContinuousPolicy):
         log_std = 3.5 * log_std.tanh() - 1.5  # within [-5, 2]
         noise = torch.randn_like(mean)
         raw = torch.addcmul(mean, log_std.exp(), noise)
-        # log(1 - tanh(x)^2) = 2 (log 2 - x - softplus(-2x)), which stays finite where tanh saturates
-        log_probs = 2 * (raw + nn.functional.softplus(-2 * raw)) - log_std - noise * noise / 2
+        # log(1 - tanh(x)^2) = log 4 - 2 log(e^x + e^-x), which stays finite where tanh saturates
+        log_probs = 2 * torch.logaddexp(raw, -raw) - log_std - noise * noise / 2
         return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
 
     def explore(self, features: np.ndarray, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
@@ -528,7 +528,7 @@ class TwinLinear(nn.Module):
         self.bias = nn.Parameter(torch.empty(2, 1, outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.bmm(x, self.weight).add_(self.bias)
+        return torch.baddbmm(self.bias, x, self.weight)
 
 
 def twin_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
@@ -691,12 +691,10 @@ class SAC:
         self.args, self.policy, self.critics = args, policy, critics.to(policy.device)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = torch.tensor(args.alpha, device=policy.device).log().requires_grad_(args.autotune)
-        self.critic_weights: list[Tensor] = list(self.critics.parameters())
         self.target_weights: list[Tensor] = list(self.targets.parameters())
-        self.actor_weights = [*policy.net.parameters(), *([self.log_alpha] if args.autotune else [])]
-        groups = [{"params": policy.net.parameters()}, {"params": [self.log_alpha], "lr": args.q_lr}]
-        self.actor_optimizer = torch.optim.Adam(groups, lr=args.policy_lr, fused=True)
-        self.critic_optimizer = torch.optim.Adam(self.critic_weights, lr=args.q_lr, fused=True)
+        self.actor_optimizer = Adam(policy.net.parameters(), args.policy_lr)
+        self.critic_optimizer = Adam(self.critics.parameters(), args.q_lr)
+        self.alpha_optimizer = Adam([self.log_alpha], args.q_lr)
         self.rng = np.random.default_rng(seed_for(args.seed, "agent"))
         self.losses: dict[str, Tensor] = {}  # read back only when a row is logged
 
@@ -711,8 +709,9 @@ class SAC:
             target = batch.reward + self.args.gamma * next_value.masked_fill(batch.terminated, 0)  # (B,)
         q = self.critics(batch.obs, batch.action)  # (critics, B)
         errors = (q - target).square().mean(1)
-        self.losses.update(qf1_values=q.detach()[0], qf1_loss=errors.detach()[0], qf_loss=errors.detach())
-        self.losses.update(qf2_values=q.detach()[-1], qf2_loss=errors.detach()[-1])
+        values, losses = q.detach(), errors.detach()
+        self.losses.update(qf1_values=values[0], qf2_values=values[-1], qf1_loss=losses[0], qf2_loss=losses[-1])
+        self.losses.update(qf_loss=losses)
         return errors.sum()
 
     def actor_loss(self, batch: Batch) -> Tensor:
@@ -733,31 +732,51 @@ class SAC:
         if run.step % args.update_frequency or run.step <= args.learning_starts:
             return
         if args.anneal_lr:
-            self.critic_optimizer.param_groups[0]["lr"] = annealed(args.q_lr, run)
+            self.critic_optimizer.lr = annealed(args.q_lr, run)
         if not args.autotune:
             self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * run.schedule())).log_()
         batch = buffer.sample(args.batch_size, self.rng)
-        descend(self.critic_loss(batch), self.critic_optimizer, self.critic_weights)
+        descend(self.critic_loss(batch), self.critic_optimizer)
         if run.step // args.update_frequency % args.policy_frequency == 0:
+            optimizers = [self.actor_optimizer, self.alpha_optimizer] if args.autotune else [self.actor_optimizer]
             for _ in range(args.policy_updates or args.policy_frequency):
-                descend(self.actor_loss(batch), self.actor_optimizer, self.actor_weights)
+                descend(self.actor_loss(batch), *optimizers)
         if run.step % args.target_network_frequency < args.update_frequency:
             with torch.no_grad():
-                torch._foreach_lerp_(self.target_weights, self.critic_weights, args.tau)
+                torch._foreach_lerp_(self.target_weights, self.critic_optimizer.weights, args.tau)
 
     def parts(self) -> dict[str, Any]:
         """All that a checkpoint must hold."""
         nets = dict(actor=self.policy.net, critics=self.critics, targets=self.targets, log_alpha=self.log_alpha)
-        return nets | dict(actor_optimizer=self.actor_optimizer, critic_optimizer=self.critic_optimizer, rng=self.rng)
+        optimizers = self.actor_optimizer.state + self.critic_optimizer.state + self.alpha_optimizer.state
+        return nets | dict(optimizers=optimizers, rng=self.rng)
 
 
-def descend(loss: Tensor, optimizer: torch.optim.Optimizer, weights: Sequence[Tensor]) -> None:
-    """One step down the loss. Autograd computes no gradient but those of `weights`."""
-    torch.set_flush_denormal(True)  # Adam's averages for dead units decay into denormals, which are slow
-    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights), strict=True):
-        weight.grad = gradient.contiguous()
-    optimizer.step()
-    torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+class Adam:
+    """torch's fused Adam kernel, called directly: at this size torch.optim's bookkeeping costs more than it does."""
+
+    def __init__(self, weights: Iterable[Tensor], lr: float, beta1: float = 0.9, eps: float = 1e-8) -> None:
+        self.weights, self.lr = list(weights), lr
+        self.options: dict[str, Any] = dict(
+            beta1=beta1, beta2=0.999, eps=eps, weight_decay=0, amsgrad=False, maximize=False
+        )
+        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
+        self.steps = torch.zeros((), device=self.weights[0].device)
+        self.state = [self.steps, *self.means, *self.squares]
+
+    def step(self, gradients: Iterable[Tensor]) -> None:
+        gradients, steps = [gradient.contiguous() for gradient in gradients], [self.steps.add_(1)] * len(self.weights)
+        torch.set_flush_denormal(True)  # the averages of dead units decay into denormals, which are slow
+        torch._fused_adam_(self.weights, gradients, self.means, self.squares, [], steps, lr=self.lr, **self.options)
+        torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+
+
+def descend(loss: Tensor, *optimizers: Adam) -> None:
+    """One step down the loss. Autograd computes no gradient but those of the optimizers' weights."""
+    weights = [weight for optimizer in optimizers for weight in optimizer.weights]
+    gradients = iter(torch.autograd.grad(loss, weights, materialize_grads=True))
+    for optimizer in optimizers:
+        optimizer.step(next(gradients) for _ in optimizer.weights)
 
 
 # ----------------------------------------------------------------------------------------------------- run folder
@@ -827,7 +846,7 @@ def file_name(text: str) -> str:
 def state_of(part: Any) -> Any:
     if isinstance(part, np.random.Generator):
         return part.bit_generator.state
-    return part if isinstance(part, Tensor | dict) else part.state_dict()
+    return part if isinstance(part, Tensor | list | dict) else part.state_dict()
 
 
 def restore(part: Any, state: Any) -> None:
@@ -835,6 +854,9 @@ def restore(part: Any, state: Any) -> None:
         part.bit_generator.state = state
     elif isinstance(part, Tensor):
         part.detach().copy_(state.detach())
+    elif isinstance(part, list):
+        for item, saved in zip(part, state, strict=True):
+            restore(item, saved)
     elif isinstance(part, dict):
         part.update(state)
     else:

@@ -7,12 +7,18 @@ import argparse
 import contextlib
 import functools
 import io
+import sys
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import certify
+from benchmark.tabular import TabularProcess
 
 ENV_ID = "Sepsis/ICU-Sepsis-v2"
 
@@ -28,17 +34,22 @@ def admissible() -> np.ndarray:
     return np.array([np.isin(np.arange(25), listed) for listed in sepsis().dynamics["admissible_actions"]])
 
 
+@functools.cache
+def sepsis_tables() -> TabularProcess:
+    tables = sepsis().dynamics
+    terminal = np.array([sepsis()._is_terminal_state(state) for state in range(len(tables["d_0"]))])
+    return TabularProcess(tables["tx_mat"], tables["r_mat"], tables["d_0"], terminal)
+
+
 def true_value(probabilities: np.ndarray) -> float:
     """The mean return of a policy given as (states, actions) probabilities, by one linear solve."""
-    tables = sepsis().dynamics
-    live = ~np.array([sepsis()._is_terminal_state(state) for state in range(len(probabilities))])
-    moves = np.einsum("sa,sat->st", probabilities, tables["tx_mat"])[live][:, live]
-    rewards = np.einsum("sa,sat,sat->s", probabilities, tables["tx_mat"], tables["r_mat"])[live]
-    return float(tables["d_0"][live] @ np.linalg.solve(np.eye(len(moves)) - moves, rewards))
+    return sepsis_tables().value(probabilities)
 
 
 def saved_probabilities(path: Path) -> np.ndarray:
     saved = torch.load(path / "policy.pt" if path.is_dir() else path, weights_only=True)
+    if saved["kind"] == "stochastic":  # learned from logs, which name no environment
+        return sepsis_tables().probabilities_of(certify.read_policy(path)[0])
     if saved["env_id"] != ENV_ID or saved["env_kwargs"] or saved["from_env_fn"]:
         raise ValueError(f"it was not trained on the plain {ENV_ID}")
     scores = saved["weights"]["weight"].numpy()

@@ -1,0 +1,98 @@
+"""How often the statements from logs are wrong, on a small decision process whose values are known.
+
+    python benchmark/offline_coverage.py
+
+Exits with 1 if one is wrong more often than delta allows.
+"""
+
+import dataclasses
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import tyro
+from tqdm import trange
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import certify
+import improve_offline
+from benchmark.coverage import failure_rate, too_often
+from benchmark.tabular import Steps, TabularProcess
+
+LOGGING = np.array([[0.5, 0.5], [0.7, 0.3], [0.4, 0.6], [1, 0], [1, 0]])
+TARGET = np.array([[0.3, 0.7], [0.5, 0.5], [0.2, 0.8], [1, 0], [1, 0]])
+
+
+@dataclasses.dataclass
+class Args:
+    """Count how often each statement from logs is wrong."""
+
+    repetitions: int = 2_000
+    """logs of each kind"""
+    episodes: int = 300
+    """episodes in a log"""
+    seed: int = 1
+    """seed of all episodes"""
+
+
+def ward(benefit: float) -> TabularProcess:
+    """Three states of illness, then recovery (reward 1) or death. Action 1 adds `benefit` to the chance to recover."""
+    recover = np.array([0.4, 0.3, 0.2, 0, 0])[:, None] + [0, benefit]
+    transitions = np.zeros((5, 2, 5))
+    transitions[..., :3], transitions[..., 3], transitions[..., 4] = 0.5 / 3, recover, 0.5 - recover
+    rewards = np.broadcast_to(np.arange(5) == 3, transitions.shape).astype(float)
+    return TabularProcess(transitions, rewards, np.array([0.5, 0.3, 0.2, 0, 0]), np.arange(5) >= 3)
+
+
+def as_log(steps: Steps) -> certify.Log:
+    columns = {name: column for name, column in steps.items() if name != "episode"}
+    return certify.Log(columns, np.bincount(steps["episode"]), {"state": [0, 1, 2], "action": [0, 1]})
+
+
+def one_repetition(args: Args, rng: np.random.Generator) -> Iterator[tuple[str, bool]]:
+    """Each statement's name, and whether it was wrong."""
+    process, futile = ward(0.1), ward(0)
+    value, log = process.value(TARGET), as_log(process.play(LOGGING, args.episodes, rng))
+    by_outcome = log.subset(np.argsort(-log.total(log.columns["reward"])))
+    # The quantile's level is just below the chance of death, where it errs most.
+    options = certify.Options(return_min=0, quantile=0.999 * (1 - value), cvar=0.75)
+    weights = by_outcome.weights(TARGET[by_outcome.columns["state"], by_outcome.columns["action"]])
+    given = certify.log_certificate(by_outcome, weights, certify.shuffle(by_outcome.keys(), None)[0], options)
+    yield "A given policy: mean", given["lower_bound"] > value
+    yield "A given policy: quantile", given["quantile"]["lower_bound"] == 1
+    yield "A given policy: CVaR", given["cvar"]["lower_bound"] > (value - 0.25) / 0.75
+
+    options = certify.Options(return_min=0, return_max=1)
+    policy, learned, _ = improve_offline.improve(by_outcome, options)
+    value = process.value(process.probabilities_of(policy))
+    yield "The learned policy: mean", learned["lower_bound"] > value
+    yield "The learned policy: gain", learned["improvement"]["lower_bound"] > value - process.value(LOGGING)
+
+    learned = improve_offline.improve(as_log(futile.play(LOGGING, args.episodes, rng)), options)[1]
+    yield "Actions do not matter: mean", learned["lower_bound"] > futile.value(LOGGING)
+    yield "Actions do not matter: PASS", learned["verdict"] == "PASS"
+
+
+def study(args: Args) -> dict[str, np.ndarray]:
+    rng, wrong = np.random.default_rng(args.seed), defaultdict(list)
+    for _ in trange(args.repetitions, leave=False, disable=None):
+        for statement, failed in one_repetition(args, rng):
+            wrong[statement].append(failed)
+    return {statement: np.array(failures) for statement, failures in wrong.items()}
+
+
+def main(args: Args) -> int:
+    if args.repetitions < 1 or args.episodes < 100 or args.seed < 0:
+        certify.refuse("--repetitions must be at least 1, --episodes at least 100, and --seed 0 or more.")
+    wrong = study(args)
+    print("| Statement | Wrong |\n|---|---|")
+    for statement, failures in wrong.items():
+        print(f"| {statement} | {failure_rate(failures)} |")
+    return int(any(map(too_often, wrong.values())))
+
+
+if __name__ == "__main__":
+    sys.exit(main(tyro.cli(Args)))

@@ -207,6 +207,17 @@ def seed_for(*key: int | str) -> int:
 EnvFn = Callable[..., gym.Env]
 
 
+def registered(name: str) -> dict[str, Any]:
+    """The registry's entries for an id, with or without its version, in a form that another process can use."""
+    specs: dict[str, Any] = {
+        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
+    }
+    for spec in specs.values():
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+    return specs
+
+
 def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
     """A function that makes the environment in any process, even if only this one has it registered."""
     module, _, name = env_id.rpartition(":")
@@ -222,17 +233,12 @@ def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
             importlib.import_module(module)
 
     import_modules()
-    specs: dict[str, Any] = {
-        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
-    }
+    specs = registered(name)
     if not specs:
         known = {key.lower(): key for key in sorted([*gym.registry, "Sepsis/ICU-Sepsis-v2"])}
         nearest = difflib.get_close_matches(name.lower(), known, n=1)
         hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
         refuse(f"there is no environment {name!r}. {hint}")
-    for spec in specs.values():
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
 
     def make_env(**overrides: Any) -> gym.Env:
         import_modules()
@@ -261,7 +267,12 @@ def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
     def limited(env: gym.Env) -> gym.Env:
         return env if limit in limits else gym.wrappers.TimeLimit(env, limit)
 
-    return limited(env), lambda: limited(base(**options))
+    def make_env() -> gym.Env:
+        gym.registry.update(specs)  # for an env_fn that makes an id which the calling program registered
+        return limited(base(**options))
+
+    specs = registered(env.unwrapped.spec.id) if env_fn and env.unwrapped.spec else {}
+    return limited(env), make_env
 
 
 def describe_space(space: gym.Space) -> dict[str, Any]:
@@ -279,10 +290,10 @@ def describe_space(space: gym.Space) -> dict[str, Any]:
 
 def flatten(space: gym.Space, obs: Any) -> np.ndarray:
     """A float32 copy of an observation: the environment may reuse its array."""
-    features = np.array(gym.spaces.flatten(space, obs), dtype=np.float32)
+    features = np.array(obs if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs), np.float32)
     if not np.isfinite(features).all():
         raise RunError("the environment gave an observation that is NaN or infinite")
-    return features
+    return features.ravel()
 
 
 def finite_reward(reward: Any) -> float:

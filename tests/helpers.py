@@ -15,6 +15,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PB_SAC = ["pb_sac_continuous", "pb_sac_discrete"]
 OFF_POLICY = [*PB_SAC, "sac_baseline", "dqn_baseline"]
 SCRIPTS = [*OFF_POLICY, "ppo_baseline"]
+DISCRETE = ["pb_sac_discrete", "sac_baseline", "dqn_baseline", "ppo_baseline"]
 TOY = {script: "Pick" if script in ("pb_sac_discrete", "dqn_baseline") else "Reach" for script in SCRIPTS}
 SMALL = dict(
     total_timesteps=400, learning_starts=100, batch_size=32, hidden_size=32, buffer_size=5_000, threads=1, cuda=False,

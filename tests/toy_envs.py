@@ -80,7 +80,12 @@ class Tripwire(gym.Wrapper):
     """Sends its process a signal at a chosen step, or stalls in a worker. Set by variables, so the run's settings
     stay those of an undisturbed run. TRIP is "signal:step"; STALL names a file that a worker creates and waits on."""
 
-    steps = 0
+    steps, made = 0, 0
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.trains = Tripwire.made == 0
+        Tripwire.made += 1
 
     def step(self, action):
         self.steps += 1
@@ -88,7 +93,7 @@ class Tripwire(gym.Wrapper):
             if stall := os.environ.get("STALL"):
                 open(stall, "a").close()
                 time.sleep(600)
-        elif (trip := os.environ.get("TRIP")) and self.steps == int(trip.split(":")[1]):
+        elif self.trains and (trip := os.environ.get("TRIP")) and self.steps == int(trip.split(":")[1]):
             for name in trip.split(":")[0].split(","):
                 os.kill(os.getpid(), getattr(signal, name))
                 time.sleep(0.05)

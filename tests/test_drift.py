@@ -1,0 +1,37 @@
+"""The code that the scripts repeat stays the same in all of them."""
+
+import importlib
+import shutil
+
+from helpers import PB_SAC, ROOT, each
+
+from tools import twins
+
+
+def test_no_twins_have_drifted_apart():
+    assert twins.drifted() == {}, "copy the right version with: python tools/twins.py FILE NAME"
+
+
+def test_an_edit_is_noticed_and_can_be_copied_to_the_twins(tmp_path):
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    edited = tmp_path / "sac_baseline.py"
+    edited.write_text(edited.read_text().replace("class SAC:\n", "class SAC:\n    # an edit\n"))
+    assert twins.drifted(tmp_path) == {"SAC": [[f"{name}.py" for name in PB_SAC], ["sac_baseline.py"]]}
+    twins.copy_to_twins(edited, [])
+    assert twins.drifted(tmp_path) == {}
+    assert "# an edit" in (tmp_path / "pb_sac_discrete.py").read_text()
+
+
+@each(PB_SAC)
+def test_pb_sac_and_the_baseline_have_the_same_defaults(script):
+    ours, baseline = importlib.import_module(script), importlib.import_module("sac_baseline")
+
+    def settled(module, rows):
+        table = {name: value for row in rows for name, value in module.DEFAULTS.get(row, {}).items()}
+        return {name: table.get(name) if value is None else value for name, value in vars(module.Args()).items()}
+
+    for kind in [["box"]] if script == "pb_sac_continuous" else [["vector"], ["table"], ["table", "sepsis"]]:
+        for preset in "auto", "paper":
+            a, b = (settled(module, ["all", *kind, preset]) for module in (ours, baseline))
+            assert {name for name in a.keys() & b.keys() if a[name] != b[name]} <= {"exp_name", "env_id"}

@@ -1,0 +1,177 @@
+"""Bad input is refused before anything is created; a failure during the run names its step."""
+
+import errno
+import math
+import os
+import signal
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium import spaces
+from helpers import DISCRETE, OFF_POLICY, PB_SAC, SCRIPTS, TOY, call, each, finish, load, snapshot, start, train
+from toy_envs import Constant, Pick, Reach
+
+
+def cases(scripts, *table):
+    return [pytest.param(script, *row, id=f"{script}-{row[-1]}") for script in scripts for row in table]
+
+
+def with_spaces(**attributes):
+    def env_fn():
+        env = Constant(discrete=True)
+        vars(env).update(attributes)
+        return env
+
+    return dict(env_fn=env_fn)
+
+
+@pytest.mark.parametrize(
+    ("script", "changes", "message"),
+    cases(
+        SCRIPTS,
+        (dict(env_id="humanoid-V5"), "Did you mean Humanoid-v5?"),
+        (dict(env_id="nowhere:Mine-v0"), "No module named 'nowhere'"),
+        (dict(env_kwargs="{g: 1}"), "--env-kwargs must be a JSON object"),
+        (dict(env_kwargs='{"colour": 1}'), "unexpected keyword argument 'colour'"),
+        (dict(total_timesteps=0), "--total-timesteps must be at least 1"),
+        (dict(gamma=math.nan), "--gamma must be from 0 to 1"),
+        (dict(seed=-1), "--seed must be"),
+        (dict(capture_video=True), "--capture-video"),
+        (with_spaces(action_space=spaces.Box(-np.inf, np.inf, (2,))), "finite bounds"),
+        (with_spaces(action_space=spaces.MultiDiscrete([2, 2])), "are not supported"),
+        (with_spaces(observation_space=spaces.Text(5)), "is not supported"),
+    )
+    + cases(
+        OFF_POLICY,
+        (dict(batch_size=0), "--batch-size must be at least 1"),
+        (dict(buffer_size=8), "--buffer-size must be at least --batch-size"),
+        (dict(buffer_size=10**13), "lower --buffer-size"),
+    )
+    + cases(
+        PB_SAC,
+        (dict(delta=0), "--delta must be between 0 and 1"),
+        (dict(delta=95), "(0.05 gives 95% confidence)"),
+        (dict(pb_trajectories=0), "--pb-trajectories must be at least 1"),
+        (dict(threshold=1), "--threshold needs a floor"),
+    )
+    + cases(DISCRETE, (with_spaces(observation_space=spaces.Discrete(10**12)), "Learning a table of"))
+    + cases(["pb_sac_continuous"], (dict(env_id="CartPole-v1"), "use pb_sac_discrete.py"))
+    + cases(["pb_sac_discrete"], (dict(env_id="Pendulum-v1"), "use pb_sac_continuous.py"))
+    + cases(["dqn_baseline"], (dict(env_id="Pendulum-v1"), "use sac_baseline.py"))
+    + cases(["ppo_baseline"], (dict(num_minibatches=90), "--num-minibatches must be at most")),
+)
+def test_bad_input_exits_2_with_the_cause_and_creates_nothing(script, changes, message, tmp_path, capsys):
+    train(script, tmp_path / "run", code=2, **changes)
+    error = capsys.readouterr().err
+    assert message in error and len(error.splitlines()) <= 2 and not list(tmp_path.iterdir())
+
+
+def test_a_mistyped_flag_exits_2_without_a_traceback():
+    output = finish(start("pb_sac_discrete", "--no-autotune", "--pb-horizn", "5"), code=2)
+    assert "--pb-horizon" in output and "Traceback" not in output
+
+
+@each(SCRIPTS)
+def test_a_run_is_never_overwritten(script, tmp_path, capsys):
+    before = snapshot(train(script, tmp_path, total_timesteps=10))
+    train(script, tmp_path, code=2)
+    assert "already holds a run" in capsys.readouterr().err and snapshot(tmp_path) == before
+
+
+def breaking(script, damage, at=250):
+    """An env_fn whose first environment, the one that trains, has its step's result damaged at one step."""
+    made = []
+
+    class Breaking(gym.Wrapper):
+        steps = 0
+
+        def step(self, action):
+            self.steps += 1
+            result = list(super().step(action))
+            return damage(*result) if self is made[0] and self.steps == at else result
+
+    def env_fn():
+        made.append(Breaking(Reach(0) if TOY[script] == "Reach" else Pick(0, table=False)))
+        return made[-1]
+
+    return dict(env_fn=env_fn, num_envs=1, max_episode_steps=20, pb_update_freq=0)
+
+
+def with_info(info):
+    return lambda obs, reward, terminated, truncated, _: (obs, reward, False, False, info)
+
+
+@pytest.mark.parametrize(
+    ("script", "damage", "message"),
+    cases(
+        SCRIPTS,
+        (lambda obs, reward, *rest: (obs, math.nan, *rest), "at step 250, the environment gave a reward of nan"),
+        (lambda obs, *rest: (obs * math.nan, *rest), "at step 250, the environment gave an observation that is NaN"),
+    )
+    + cases(
+        ["pb_sac_discrete", "dqn_baseline"],
+        (with_info({"action_mask": [1, 1]}), "has shape (2,), and there are 4 actions"),
+        (with_info({"action_mask": [0] * 4}), "allows nothing in a state that is not terminal"),
+        (with_info({"admissible_actions": []}), "at step 250, the action mask allows nothing"),
+        (with_info({"admissible_actions": [0, 5]}), "must list actions of Discrete(4, start=5)"),
+    )
+    + cases(OFF_POLICY, (lambda obs, reward, *rest: (obs, 1e30, *rest), "has diverged")),
+)
+def test_a_failure_exits_1_keeps_the_checkpoint_and_certifies_nothing(script, damage, message, tmp_path, capsys):
+    train(script, tmp_path, code=1, **breaking(script, damage))
+    assert message in capsys.readouterr().err
+    assert load(tmp_path / "checkpoint.pt")["run"]["step"] >= 200
+    assert not (tmp_path / "certificate.json").exists() and not (tmp_path / "policy.pt").exists()
+
+
+def test_a_terminal_state_may_allow_nothing(tmp_path):
+    ending = breaking("dqn_baseline", lambda obs, reward, *_: (obs, reward, True, False, {"action_mask": [0] * 4}))
+    assert (train("dqn_baseline", tmp_path, **ending) / "policy.pt").exists()
+
+
+def test_an_exception_from_the_environment_keeps_its_traceback_and_names_the_step(tmp_path):
+    with pytest.raises(ZeroDivisionError, match="failed at step 250"):
+        train("sac_baseline", tmp_path, **breaking("sac_baseline", lambda *_: 1 / 0))
+
+
+def in_workers(trouble):
+    def env_fn():
+        env = gym.make("toy_envs:Reach-v0")
+        return trouble(env) if sys.argv[0] == "-c" else env
+
+    return dict(env_fn=env_fn, pb_workers=1)
+
+
+@pytest.mark.parametrize(
+    ("trouble", "code", "message"),
+    [
+        (lambda env: 1 / 0, 2, "--pb-workers 0"),
+        (
+            lambda env: gym.wrappers.TransformReward(env, lambda r: os.kill(os.getpid(), signal.SIGKILL)),
+            1,
+            "worker died",
+        ),
+        (lambda env: gym.wrappers.TransformReward(env, lambda r: 1 / 0), 1, "ZeroDivisionError"),
+        (lambda env: gym.wrappers.TransformReward(env, lambda r: math.nan), 1, "nan (step 1 of the test episode"),
+    ],
+)
+def test_trouble_in_a_worker_is_an_error_and_not_a_hang(trouble, code, message, tmp_path, capsys):
+    train("pb_sac_continuous", tmp_path / "run", code=code, **in_workers(trouble))
+    assert message in capsys.readouterr().err and not (tmp_path / "run" / "certificate.json").exists()
+    assert (tmp_path / "run").exists() == (code == 1)
+
+
+@each(SCRIPTS)
+def test_a_full_disk_leaves_the_last_checkpoint_whole(script, tmp_path, monkeypatch, capsys):
+    def fsync(descriptor, real=os.fsync):
+        if (tmp_path / "checkpoint.pt.tmp").exists() and (tmp_path / "metrics.jsonl").stat().st_size:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        real(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        train(script, tmp_path, code=1)
+    assert "No space left" in capsys.readouterr().err and not list(tmp_path.rglob("*.tmp"))
+    assert call(script, resume=str(tmp_path)) == 0

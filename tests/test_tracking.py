@@ -1,0 +1,109 @@
+"""--track with the real wandb client, offline, and --capture-video."""
+
+import json
+import socket
+import struct
+import subprocess
+import sys
+from unittest import mock
+
+import imageio.v3 as imageio
+import pytest
+import torch
+from helpers import PB_SAC, SCRIPTS, each, finish, flags, read_json, rows, settings, start, train, weights
+from wandb.proto.wandb_internal_pb2 import Record
+
+
+def recorded(path):
+    """The client's log is in LevelDB's format: blocks of 32 kB, holding fragments with a 7-byte header each."""
+    data, position, pending, records = path.read_bytes(), 7, b"", []
+    while position + 7 <= len(data):
+        if (room := -position % 32_768) and room < 7:
+            position += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        pending += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # whole, or the last fragment
+            records.append(Record.FromString(pending))
+            pending = b""
+    return lambda kind: [getattr(record, kind) for record in records if record.HasField(kind)]
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def tracked(script, folder, *words):
+    """Run with --track, and return what the client recorded."""
+    before = set(folder.glob("wandb/*/*.wandb"))
+    finish(start(script, "--track", *words, env={"WANDB_DIR": str(folder), "DISPLAY": ""}))
+    (path,) = {path.resolve() for path in set(folder.glob("wandb/offline*/*.wandb")) - before}
+    return recorded(path)
+
+
+@each(SCRIPTS)
+def test_wandb_gets_the_config_every_row_and_the_policy(script, tmp_path):
+    records = tracked(script, tmp_path, *flags(**settings(script, run_dir="run", seed=5, pb_workers=1)))
+    config = as_dict(item for record in records("config") for item in record.update)
+    assert dict(seed=5, exp_name=script, env_id=settings(script)["env_id"]).items() <= config.items()
+    history = [
+        {k: v for k, v in as_dict(record.item).items() if not k.startswith("_")} for record in records("history")
+    ]
+    assert history == rows(tmp_path / "run")
+    assert ("*", "global_step") in [(metric.glob_name, metric.step_metric) for metric in records("metric")]
+    files = {entry.path for artifact in records("artifact") for entry in artifact.manifest.contents}
+    assert files == ({"policy.pt", "certificate.json"} if script in PB_SAC else {"policy.pt"})
+    if script in PB_SAC:
+        summary = as_dict(item for record in records("summary") for item in record.update)
+        certificate = read_json(tmp_path / "run" / "certificate.json")
+        assert all(summary[f"final/{name}"] == certificate[name] for name in ("lower_bound", "statement"))
+        steps = [row["global_step"] for row in history]
+        assert steps != sorted(steps) and summary["global_step"] > 150  # a late row came, and the summary was put back
+
+
+def test_a_resumed_run_keeps_its_id(tmp_path):
+    first = tracked("dqn_baseline", tmp_path, *flags(**settings("dqn_baseline", run_dir="run")))
+    second = tracked("dqn_baseline", tmp_path, "--resume", "run", "--total-timesteps", "500")
+    assert first("run")[0].run_id == second("run")[0].run_id
+
+
+def test_no_login_is_a_clear_message_at_start_up(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}"
+        env = dict(
+            WANDB_MODE="online", WANDB_BASE_URL=url, WANDB_API_KEY="", HOME=str(tmp_path), NETRC=str(tmp_path / "none")
+        )
+        output = finish(
+            start(
+                "dqn_baseline",
+                "--track",
+                *flags(**settings("dqn_baseline", run_dir="run")),
+                env=env,
+                stdin=subprocess.DEVNULL,
+            ),
+            2,
+        )
+    assert "wandb login" in output and "Traceback" not in output and not (tmp_path / "run").exists()
+
+
+def test_a_later_failure_of_wandb_does_not_stop_training(tmp_path, monkeypatch, capsys):
+    run = mock.Mock(**{"log.side_effect": BrokenPipeError("the service is gone")})
+    monkeypatch.setitem(sys.modules, "wandb", mock.Mock(**{"init.return_value": run}))
+    train("pb_sac_discrete", tmp_path, track=True)
+    assert capsys.readouterr().err.count("tracking has stopped") == 1 and (tmp_path / "certificate.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("script", "env_id"), [("pb_sac_continuous", "InvertedPendulum-v5"), ("ppo_baseline", "CartPole-v1")]
+)
+def test_videos_are_made_without_a_screen_and_change_nothing(script, env_id, tmp_path):
+    changes = dict(env_id=env_id, total_timesteps=40, learning_starts=10, max_episode_steps=5, pb_update_freq=0)
+    records = tracked(script, tmp_path, "--capture-video", *flags(**settings(script, run_dir="run", **changes)))
+    videos = sorted((tmp_path / "run" / "videos").glob("*.mp4"))
+    assert len(videos) >= 2 and imageio.imread(videos[0], index=0).std() > 5
+    uploaded = [
+        record for record in records("history") if any(key.startswith("videos") for key in as_dict(record.item))
+    ]
+    assert len(uploaded) == len(videos)
+    assert torch.equal(weights(tmp_path / "run"), weights(train(script, tmp_path / "plain", **changes)))

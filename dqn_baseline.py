@@ -124,7 +124,7 @@ class Args:
     """steps before the first update"""
     train_frequency: Auto[int] = AUTO
     """steps between updates"""
-    double_q: bool = True
+    double_q: Auto[bool] = AUTO
     """let the Q-function choose the next action and the target value it (van Hasselt et al., 2016)"""
     action_mask: bool = True
     """take only the actions that info["admissible_actions"] or info["action_mask"] allows"""
@@ -153,15 +153,15 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "all": dict(buffer_size=1_000_000, gamma=0.99, target_network_frequency=1, learning_starts=1_000, q_init=1.0),
     "vector": dict(
         total_timesteps=100_000, checkpoint_frequency=20_000, log_frequency=100, learning_rate=1e-3, batch_size=128,
-        train_frequency=4, tau=0.02, end_e=0.05, exploration_fraction=0.2,
+        train_frequency=4, tau=0.02, end_e=0.05, exploration_fraction=0.2, double_q=True,
     ),
     "table": dict(
         total_timesteps=300_000, checkpoint_frequency=100_000, log_frequency=1_000, learning_rate=0.3,
-        batch_size=1_024, train_frequency=32, tau=0.5, end_e=0.05, exploration_fraction=0.5,
+        batch_size=1_024, train_frequency=32, tau=0.5, end_e=0.05, exploration_fraction=0.5, double_q=False,
     ),
     "sepsis": dict(
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
-        buffer_size=5_000_000, gamma=1.0, learning_rate=1e-3, batch_size=4_096, train_frequency=256, tau=0.02,
+        buffer_size=5_000_000, gamma=1.0, learning_rate=3e-3, batch_size=8_192, train_frequency=1_024, tau=0.08,
     ),
 }  # fmt: skip
 
@@ -373,7 +373,7 @@ class DiscretePolicy:
 
     def outputs(self, features: Any) -> np.ndarray:
         if self.tabular:
-            return self.net.weight.numpy(force=True)[features]
+            return self.net.weight.data.numpy()[features]
         return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
 
     def best(self, scores: np.ndarray, mask: np.ndarray) -> Any:
@@ -521,11 +521,16 @@ class DQN:
     def td_loss(self, batch: Batch) -> Tensor:
         with torch.no_grad():
             next_q = self.target(batch.next_obs)  # (B, A)
-            scores = self.q(batch.next_obs) if self.args.double_q else next_q
-            best = scores.where(batch.next_mask, -math.inf).max(1, keepdim=True).indices
-            next_value = next_q.gather(1, best).squeeze(1)
+            if self.args.double_q:
+                best = self.q(batch.next_obs).where(batch.next_mask, -math.inf).argmax(1, keepdim=True)
+                next_value = next_q.gather(1, best).squeeze(1)
+            else:
+                next_value = next_q.where(batch.next_mask, -math.inf).amax(1)
             target = batch.reward + self.args.gamma * next_value.masked_fill(batch.terminated, 0)  # (B,)
-        q = self.q(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
+        if isinstance(self.q, Table):  # single entries, not whole rows
+            q = self.q.weight.view(-1).gather(0, batch.obs * self.policy.size + batch.action)
+        else:
+            q = self.q(batch.obs).gather(1, batch.action[:, None]).squeeze(1)
         loss = nn.functional.mse_loss(q, target)
         self.losses.update(td_loss=loss.detach(), q_values=q.detach())
         return loss

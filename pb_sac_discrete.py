@@ -15,6 +15,7 @@ its return. At the end the saved policy gets a certificate of its own: the numbe
 get tables, and all others networks.
 """
 
+import bisect
 import contextlib
 import copy
 import ctypes.util
@@ -26,6 +27,7 @@ import functools
 import hashlib
 import importlib.metadata
 import io
+import itertools
 import json
 import math
 import multiprocessing
@@ -215,7 +217,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         pb_init_std=0.003, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
     ),
     "vector": dict(
-        total_timesteps=100_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
+        total_timesteps=60_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
         policy_frequency=1, tau=0.02, anneal_lr=True,
     ),
     "table": dict(
@@ -225,7 +227,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     ),
     "sepsis": dict(
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
-        buffer_size=5_000_000, gamma=1.0, batch_size=4_096, update_frequency=256, tau=0.02, policy_lr=0.1, q_lr=1e-3,
+        buffer_size=5_000_000, gamma=1.0, batch_size=8_192, update_frequency=1_024, tau=0.08, policy_lr=0.3, q_lr=3e-3,
         alpha=0.01, alpha_decay=0.4, backup_entropy=False,
     ),
     "paper": PAPER | dict(pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max"),
@@ -463,7 +465,7 @@ class DiscretePolicy:
 
     def outputs(self, features: Any) -> np.ndarray:
         if self.tabular:
-            return self.net.weight.numpy(force=True)[features]
+            return self.net.weight.data.numpy()[features]
         return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
 
     def best(self, scores: np.ndarray, mask: np.ndarray) -> Any:
@@ -492,10 +494,17 @@ class CategoricalActor(DiscretePolicy):
         sizes = gym.spaces.flatdim(env.observation_space), args.hidden_size, gym.spaces.flatdim(env.action_space)
         net = Table(env) if kind_of(env) == "table" else mlp(*sizes)
         super().__init__(net.to(device), env.observation_space, env.action_space, args.action_mask)
+        self.logits = net.weight.detach().numpy() if isinstance(net, Table) else None  # shares the table's memory
 
     def explore(self, features: Any, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> Any:
-        noise = rng.gumbel(size=self.size)  # the best of logits plus Gumbel noise is a draw from their softmax
-        return self.best(noise if uniform else noise + self.outputs(features), mask)
+        allowed = mask.nonzero()[0].tolist()
+        if uniform or len(allowed) == 1:
+            return allowed[int(rng.random() * len(allowed))]
+        # For a handful of actions, plain Python is twice as fast as NumPy.
+        logits = (self.outputs(features) if self.logits is None else self.logits[features])[mask].tolist()
+        top = max(logits)
+        sums = list(itertools.accumulate([math.exp(logit - top) for logit in logits]))
+        return allowed[bisect.bisect(sums, rng.random() * sums[-1], hi=len(sums) - 1)]
 
     def evaluate(self, critics: Any, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """E[min Q(s, a)] and E[log pi(a|s)], summed exactly over the actions, each (B,)."""

@@ -435,7 +435,7 @@ class DiscretePolicy:
 
     def outputs(self, features: Any) -> np.ndarray:
         if self.tabular:
-            return self.net.weight.numpy(force=True)[features]
+            return self.net.weight.data.numpy()[features]
         return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
 
     def best(self, scores: np.ndarray, mask: np.ndarray) -> Any:

@@ -437,8 +437,11 @@ def conclude(certificate: Certificate, about: str) -> None:
 
 def advice(values: np.ndarray, floor: float, target: float, delta: float, what: str, factor: float = 1) -> str:
     """What could turn NOT SHOWN into PASS. `factor` is the number of episodes to gather for each one in `values`."""
-    if mean_and_std(values)[0] <= target:
+    mean, std = mean_and_std(values)
+    if mean + 2 * std / math.sqrt(len(values)) <= target:
         return f"{what} itself is not above {target:g}, so more episodes are unlikely to help."
+    if mean <= target:
+        return f"{what} itself is not above {target:g}, though it is within sampling error of it."
     needed = float(f"{episodes_to_pass(values, floor, target, delta) * factor:.2g}")
     count = f"roughly {needed:,.0f}" if needed < 1e12 else "more than 10^12"
     return f"{what} is above {target:g}, and {count} new episodes might show it. Each try has its own chance to err."
@@ -552,10 +555,10 @@ def describe_space(space: gym.Space) -> dict[str, Any]:
 
 def flatten(space: gym.Space, obs: Any) -> np.ndarray:
     """A float32 copy of an observation: the environment may reuse its array."""
-    features = np.array(gym.spaces.flatten(space, obs), dtype=np.float32)
+    features = np.array(obs if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs), np.float32)
     if not np.isfinite(features).all():
         raise RunError("the environment gave an observation that is NaN or infinite")
-    return features
+    return features.ravel()
 
 
 class Normalize(nn.Module):
@@ -667,7 +670,7 @@ class DiscretePolicy:
 
     def outputs(self, features: Any) -> np.ndarray:
         if self.tabular:
-            return self.net.weight.numpy(force=True)[features]
+            return self.net.weight.data.numpy()[features]
         return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
 
     def best(self, scores: np.ndarray, mask: np.ndarray) -> Any:
@@ -692,9 +695,10 @@ class StochasticPolicy:
         self.states, self.actions, self.probabilities = states, actions, probabilities
 
     def chances(self, state: Any) -> np.ndarray:
-        if isinstance(self.states[0], str) and state not in self.rows:
+        named = isinstance(self.states[0], str)
+        if named and state not in self.rows:
             raise KeyError(f"the policy does not know the state {state!r}")
-        return self.probabilities[self.rows.get(state, -1) if isinstance(state, str) else self.rows.get(int(state), -1)]
+        return self.probabilities[self.rows.get(state if named else int(state), -1)]
 
     def __call__(self, obs: Any, info: dict[str, Any]) -> Label:
         """An action drawn with Python's `random`."""
@@ -801,6 +805,17 @@ Episodes = tuple[np.ndarray, np.ndarray]  # each episode's return, and its lowes
 PLAIN_WRAPPERS = {"TimeLimit", "OrderEnforcing", "PassiveEnvChecker"}
 
 
+def registered(name: str) -> dict[str, Any]:
+    """The registry's entries for an id, with or without its version, in a form that another process can use."""
+    specs: dict[str, Any] = {
+        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
+    }
+    for spec in specs.values():
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+    return specs
+
+
 def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
     """A function that makes the environment in any process, even if only this one has it registered."""
     module, _, name = env_id.rpartition(":")
@@ -816,17 +831,12 @@ def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
             importlib.import_module(module)
 
     import_modules()
-    specs: dict[str, Any] = {
-        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
-    }
+    specs = registered(name)
     if not specs:
         known = {key.lower(): key for key in sorted([*gym.registry, "Sepsis/ICU-Sepsis-v2"])}
         nearest = difflib.get_close_matches(name.lower(), known, n=1)
         hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
         refuse(f"there is no environment {name!r}. {hint}")
-    for spec in specs.values():
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
 
     def make_env(**overrides: Any) -> gym.Env:
         import_modules()
@@ -1032,7 +1042,8 @@ def checked(name: str, space: gym.Space) -> Policy:
             given = action = function(obs, info)
         except (Exception, SystemExit) as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"in line {place.lineno} of {Path(place.filename).name}" if place.name != "act" else "when called"
+            where = f"in line {place.lineno} of {Path(place.filename).name}"
+            where = "when called" if place.filename == __file__ else where
             raise RunError(f"the policy {name}(obs, info) raised {type(error).__name__} {where}: {error}") from None
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
             if isinstance(space, gym.spaces.Discrete):
@@ -1191,6 +1202,8 @@ def certify_policy(args: Args) -> Certificate:
         if str(error).startswith("the policy"):
             refuse(f"{error}.")
         raise SystemExit(f"error: no certificate, because an episode failed: {error}") from None
+    except Exception:  # the environment's own fault, which its traceback helps to find
+        raise SystemExit(f"error: no certificate, because an episode failed: {traceback.format_exc()}") from None
     if certificate["floor"] is None:
         certificate.update(floor=min(0.0, float(lowest[:-count].min())) * horizon, floor_source="observed")
     certificate["assumptions"] += doubts_about_floor(args, lowest.min())
@@ -1590,8 +1603,9 @@ def read_labels(sheet: Sheet, column: int, cells: list[str], lines: np.ndarray, 
             sheet.fail(line, column, f"the cell is {repr(text) if text else 'empty'}. Put the value in.")
         if not math.isnan(value) and not (value.is_integer() and abs(value) < 2**53):
             sheet.fail(line, column, f"{text} is not a whole number of at most 15 digits. Number or name the groups.")
-        if spellings.setdefault(text.casefold(), text) != text:
-            sheet.fail(line, column, f"{text!r} is {spellings[text.casefold()]!r} elsewhere. Spell it one way.")
+        gist = re.sub(r"[\s\0]|[.,;]$", "", unicodedata.normalize("NFKC", text).casefold())
+        if math.isnan(value) and spellings.setdefault(gist, text) != text:
+            sheet.fail(line, column, f"{text!r} is {spellings[gist]!r} elsewhere. Spell it one way.")
         labels.append(text if math.isnan(value) else int(value))
         if known is not None and labels[-1] not in known:
             own = f"{known[0]} to {known[-1]}" if isinstance(known, range) else f"{len(known)}, such as {min(known)!r}"

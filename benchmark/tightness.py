@@ -12,6 +12,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import scipy.special
@@ -44,6 +45,30 @@ def statistical_limit(returns: np.ndarray, floor: float, delta: float) -> float:
     return float(max(sampling, (returns.mean() - floor) * math.log(1 / delta) / len(returns)))
 
 
+def numpy_actor(policy: Any, theta: torch.Tensor) -> certify.Policy:
+    """SAC's actor for a Box, with the weights `theta`."""
+    w1, b1, w2, b2, w3, b3 = (weight.numpy() for weight in pb_sac.as_weights(theta, policy.net).values())
+    w3, b3 = w3[: len(policy.low)], b3[: len(policy.low)]  # the other outputs are standard deviations
+    centre, reach = np.float32((policy.high + policy.low) / 2), np.float32((policy.high - policy.low) / 2)
+
+    def act(obs: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        hidden = np.maximum(w1.dot(obs.astype(np.float32)) + b1, 0)
+        return centre + reach * np.tanh(w3.dot(np.maximum(w2.dot(hidden) + b2, 0)) + b3)
+
+    return act
+
+
+def play_mujoco(env: Any, numbers: range, policy: Any, key: tuple, horizon: int, posterior: Any) -> pb_sac.Episodes:
+    """`play_episodes` in half the time, because torch costs more than the physics for one observation."""
+    (mean, std), obs, episodes = posterior, env.reset(seed=0)[0], []
+    np.testing.assert_allclose(numpy_actor(policy, pb_sac.as_vector(policy.net))(obs, {}), policy(obs, {}), atol=1e-4)
+    for i in numbers:
+        noise = torch.randn(len(mean), generator=torch.Generator().manual_seed(pb_sac.seed_for(*key, i, "theta")))
+        actor = numpy_actor(policy, mean.addcmul(std, noise))
+        episodes.append(pb_sac.play(env, actor, pb_sac.seed_for(*key, i), horizon))
+    return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
+
+
 def main(args: Args) -> None:
     log = args.run_dir / "certificates.jsonl"
     if not log.is_file():
@@ -53,6 +78,7 @@ def main(args: Args) -> None:
     posterior = [torch.nn.utils.parameters_to_vector(saved[part].values()) for part in ("mean", "std")]
     env = certify.env_factory(cycle["env_id"], cycle["env_kwargs"])()
     play = pb_sac.sample_sepsis if pb_sac.tables_match_step(env) else pb_sac.play_episodes
+    play = play_mujoco if hasattr(env.unwrapped, "do_simulation") else play
     numbers, floor, ratios = range(pb_sac.pilot_size(args.episodes) + args.episodes), cycle["floor"], []
     torch.set_num_threads(1)
     (args.run_dir / "tightness").mkdir(exist_ok=True)

@@ -1,0 +1,66 @@
+"""certify.py and improve_offline.py in this process, and small files for them to read."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tyro
+
+import certify
+import improve_offline
+from benchmark.offline_coverage import LOGGING, TARGET, ward
+from benchmark.tabular import write_log
+
+FIXTURES = Path(__file__).parent / "fixtures" / "certify"
+
+
+class Command:
+    """Runs a command line: "improve FILE ..." is improve_offline.py, and all else certify.py."""
+
+    def __init__(self, capture):
+        self.capture = capture
+
+    def text(self, *words, code=0):
+        """Standard output; standard error is left in `errors`."""
+        script, words = (improve_offline, words[1:]) if words[0] == "improve" else (certify, words)
+        self.capture.readouterr()
+        try:
+            result = script.main(tyro.cli(script.Args, args=list(map(str, words))))
+        except SystemExit as error:
+            result = error.code
+        output, self.errors = self.capture.readouterr()
+        if isinstance(result, str):  # as Python treats such an exit
+            result, self.errors = 1, self.errors + result
+        assert result == code, output + self.errors
+        return output
+
+    def __call__(self, *words, code=0):
+        """The certificate."""
+        return json.loads(self.text(*words, "--json", code=code), parse_constant=pytest.fail)
+
+    def refusal(self, *words):
+        """The message for bad input, which must leave nothing behind."""
+        before = set(Path().rglob("*"))
+        assert self.text(*words, code=2) == "" and set(Path().rglob("*")) == before
+        return self.errors
+
+
+@pytest.fixture(name="run")
+def run_fixture(capfd):
+    return Command(capfd)
+
+
+def write(content, name="data.csv"):
+    Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return name
+
+
+def ward_steps(episodes, benefit=0.1, seed=0):
+    steps = ward(benefit).play(LOGGING, episodes, np.random.default_rng(seed))
+    return steps | {"target_prob": TARGET[steps["state"], steps["action"]]}
+
+
+def save_steps(steps, name="log.csv"):
+    write_log(Path(name), steps)
+    return name

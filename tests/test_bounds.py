@@ -1,0 +1,114 @@
+"""The bounds on an array of returns: reference values, and what must hold for any returns."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import certify
+
+X = (37 * np.arange(1, 251) % 101) / 100
+quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+
+
+def lists_of(values):
+    return st.lists(values, min_size=21, max_size=60).map(np.array)
+
+
+@pytest.mark.parametrize(
+    "successes, trials, expected",
+    [(7800, 10_000, 0.7730763489872222), (78, 100, 0.700988204107122), (100, 100, 0.9704869503929601),
+     (1, 100, 0.0005128014162622921), (0, 100, 0)],
+)  # fmt: skip
+def test_clopper_pearson_matches_the_reference(successes, trials, expected):
+    assert certify.clopper_pearson(successes, trials, 0.05) == pytest.approx(expected, rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    "values, floor, expected",
+    [(X, 0, 0.464722), (X, -100, -1.010838), (200 * X**4 - 10, -10, 24.307940), (np.full(250, 500.0), 0, 492.404678)],
+)
+def test_betting_matches_the_reference(values, floor, expected):
+    method, bound = certify.scaled_mean_bound(values[200:], values[:200], floor, 0.05)
+    assert method == "betting" and bound == pytest.approx(expected, abs=1e-6)
+
+
+def test_cvar_matches_the_reference():
+    assert certify.cvar_bound(X[:200], 0, 0.25, 0.05) == pytest.approx(0.05341381175672687, rel=1e-12)
+
+
+@pytest.mark.parametrize("episodes, rank", [(10_000, 464), (59, 1), (58, None)])
+def test_the_quantile_is_the_reference_rank(episodes, rank):
+    assert certify.quantile_bound(np.arange(episodes, 0.0, -1), 0.05, 0.05) == rank
+
+
+@pytest.mark.parametrize("level", [0.05, 0.3])
+def test_the_episodes_that_a_tail_is_said_to_need_are_just_enough(level):
+    needed = certify.episodes_for_tail("quantile", level, 0.05)
+    assert [certify.quantile_bound(np.ones(n), level, 0.05) for n in (needed - 1, needed)] == [None, 1]
+    needed = certify.episodes_for_tail("cvar", level, 0.05)
+    assert [certify.cvar_bound(np.ones(n), 0, level, 0.05) > 0 for n in (needed - 1, needed)] == [False, True]
+
+
+def test_clopper_pearson_counts_only_returns_that_reach_the_pilots_upper_value():
+    returns = np.repeat([2.0, 4.9, 5.0, 900.0], [10, 12, 70, 8])
+    method, bound = certify.mean_bound(np.array([2.0, 5.0] * 10), returns, 2, 0.05)
+    assert method == "clopper-pearson" and bound == pytest.approx(2 + 3 * 0.700988204107122)
+
+
+@quick
+@given(lists_of(st.floats(allow_nan=False, allow_infinity=False)), st.floats(allow_nan=False, allow_infinity=False))
+def test_bounds_lie_between_the_floor_and_the_largest_return_at_any_magnitude(returns, other):
+    floor = min(other, returns.min())
+    assert floor <= certify.lower_bound(returns, floor) <= returns.max()
+    assert floor <= certify.cvar_bound(returns, floor, 0.5, 0.05) <= returns.max()
+    assert all(map(math.isfinite, certify.mean_and_std(returns)))
+
+
+@quick
+@given(lists_of(st.integers(0, 1000)), st.integers(-(10**6), 10**6), st.floats(1e-200, 1e200))
+def test_bounds_move_with_a_shift_and_a_scaling_of_returns_and_floor(returns, shift, scale):
+    moved, floor = (returns + shift) * scale, shift * scale
+    mean, tail = certify.lower_bound(returns, 0, seed=1), certify.cvar_bound(returns, 0, 0.5, 0.05)
+    assert certify.lower_bound(moved, floor, seed=1) / scale - shift == pytest.approx(mean, abs=1e-5)
+    assert certify.cvar_bound(moved, floor, 0.5, 0.05) / scale - shift == pytest.approx(tail, abs=1e-5)
+
+
+@pytest.mark.parametrize("value", [1e-310, 1e-300, 1.0, 1e300, 1.7e308])
+def test_constant_returns_get_nearly_the_best_valid_bound(value):
+    best = 0.05 ** (1 / 200)  # if this share returned the value and the rest 0, 200 alike would come up 5% of the time
+    assert 0.999 * best < certify.lower_bound([value] * 220, 0) / value <= best
+    assert certify.lower_bound([-value] * 220, -value) == -value
+
+
+@quick
+@given(lists_of(st.floats(0, 1)))
+def test_the_order_of_the_returns_does_not_matter(returns):
+    assert certify.lower_bound(returns, 0) == certify.lower_bound(np.sort(returns)[::-1], 0)
+
+
+@pytest.mark.parametrize(
+    "returns, floor, delta, cause",
+    [([1] * 20, 0, 0.05, "21 returns"), ([[1] * 30] * 30, 0, 0.05, "flat"), ([1] * 30, 0, 95, "delta"),
+     ([1] * 30 + [-1], 0, 0.05, "below the floor"), ([1] * 30 + [math.nan], 0, 0.05, "nan"),
+     ([1] * 30, -math.inf, 0.05, "finite")],
+)  # fmt: skip
+def test_the_python_call_says_why_it_gives_no_bound(returns, floor, delta, cause):
+    with pytest.raises(ValueError, match=cause):
+        certify.lower_bound(returns, floor, delta)
+
+
+def test_a_rounding_error_below_the_floor_counts_as_the_floor():
+    assert certify.lower_bound([-100.00001] * 30, -100) == -100
+
+
+@pytest.mark.parametrize("floor", [0, -300])
+def test_the_suggested_number_of_episodes_usually_passes_and_a_fifth_of_it_does_not(floor):
+    rng = np.random.default_rng(0)
+    needed = int(certify.episodes_to_pass(np.linspace(0, 10, 50), floor, 4.6, 0.05))
+    passes = [
+        sum(certify.lower_bound(rng.uniform(0, 10, n), floor) >= 4.6 for _ in range(12)) for n in (needed, needed // 5)
+    ]
+    assert passes[0] >= 8 and passes[1] <= 5

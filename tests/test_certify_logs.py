@@ -1,0 +1,165 @@
+"""certify.py logs: logs as people save them, the weighted bounds, and what is refused."""
+
+import gzip
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from certify_helpers import run_fixture, save_steps, ward_steps, write  # noqa: F401
+from helpers import train
+
+import certify
+from benchmark.offline_coverage import LOGGING, TARGET, ward
+from benchmark.sepsis_value import saved_probabilities, sepsis, sepsis_tables
+
+HEADER = "episode,step,state,action,reward,behavior_prob,target_prob\n"
+STEPS = ward_steps(100)
+ROWS = [",".join(str(column[i]) for column in STEPS.values()) + "\n" for i in range(len(STEPS["step"]))]
+CLEAN, NEXT = HEADER + "".join(ROWS), len(ROWS) + 2
+LIMITS = ("--return-min", 0, "--return-max", 1, "--threshold", 0)
+FORMS = {
+    "rows in any order": HEADER + "".join(np.random.default_rng(0).permutation(ROWS)),
+    "text ids": HEADER + "".join('"Ü, {}",{}'.format(*row.split(",", 1)) for row in ROWS),
+    "steps from 1": HEADER
+    + "".join(re.sub(r",(\d+)", lambda step: f",{int(step[1]) + 1}.0", row, count=1) for row in ROWS),
+    "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
+    "spaces": CLEAN.replace(",", "  "),
+    "title and spelling": "Ward 7\n\nEpisode,STEP,State,Action,Reward ,Behaviour Prob,target-prob\n" + "\n".join(ROWS),
+    "byte-order mark and gzip": gzip.compress(CLEAN.encode("utf-8-sig")),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_of_a_log_gives_the_same_certificate(run, form):
+    assert run("logs", write(FORMS[form]), *LIMITS) == run("logs", write(CLEAN), *LIMITS)
+
+
+def test_flags_map_other_column_names(run):
+    path = write("stay,hour,s,a,alive,mu,pi\n" + "".join(ROWS))
+    assert "--episode-column" in run.refusal("logs", path)
+    names = "--episode-column stay --step-column hour --reward-column alive --behavior-prob-column mu"
+    assert run("logs", path, *LIMITS, *names.split(), "--target-prob-column", "pi") == run(
+        "logs", write(CLEAN), *LIMITS
+    )
+
+
+def test_a_log_longer_than_one_chunk_is_read_whole():
+    steps = ward_steps(12_000)
+    log = certify.read_log(save_steps(steps), certify.Args("logs", ""), ["state", "action", "target_prob"])
+    assert np.array_equal(log.lengths, np.bincount(steps.pop("episode")))
+    assert all(np.array_equal(log.columns[name], steps[name]) for name in steps)
+
+
+@pytest.mark.parametrize(
+    "row, column, cause",
+    [
+        ("new,1,0,0,0,0.5,0.5", "step", "no step 0"),
+        ("0,90,0,0,0,0.5,0.5", "step", "has step 90 and no step"),
+        ("0,0,0,0,0,0.5,0.5", "step", "step 0 in line 2 too"),
+        ("new,0.5,0,0,0,0.5,0.5", "step", "whole number"),
+        (",0,0,0,0,0.5,0.5", "episode", "empty"),
+        ("new,0,0,0,,0.5,0.5", "reward", "empty"),
+        ("new,0,0,0,1e200,0.5,0.5", "reward", "within"),
+        ("new,0,0,0,0,0,0.5", "behavior_prob", "above 0"),
+        ("new,0,0,0,0,50,0.5", "behavior_prob", "at most 1"),
+        ("new,0,0,0,0,0.5,-0.1", "target_prob", "from 0 to 1"),
+    ],
+)
+def test_a_faulty_row_is_refused_by_line_and_column(run, row, column, cause):
+    message = run.refusal("logs", write(CLEAN + row + "\nlast,0,0,0,0,0.5,0.5\n"), *LIMITS)
+    assert f"line {NEXT}, column {column!r}" in message and cause in message
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ("--return-max 1", "--return-max needs a floor"),
+        ("--return-min 1 --return-max 1", "above the floor"),
+        ("--return-min 0 --threshold 0.5 --estimate-behavior", "no verdict"),
+        ("--reward-min -1 --horizon 2", "longer than --horizon 2"),
+        ("--target-prob-column pi", "--policy"),
+        ("--behavior-prob-column mu", "--estimate-behavior"),
+    ],
+)
+def test_bad_settings_are_refused(run, words, cause):
+    assert cause in run.refusal("logs", write(CLEAN), *words.split())
+
+
+def test_too_few_episodes_and_too_many_lines_are_refused(run, monkeypatch):
+    assert "at least 21" in run.refusal("logs", save_steps(ward_steps(20)))
+    monkeypatch.setattr(certify, "MOST_LINES", 100)
+    assert "limit of 100 lines" in run.refusal("logs", write(gzip.compress(CLEAN.encode())))
+
+
+def test_the_bounds_are_a_little_below_the_true_values(run):
+    path, value = save_steps(ward_steps(8_000)), ward(0.1).value(TARGET)
+    certificate = run("logs", path, *LIMITS[:4], "--cvar", 0.75, "--quantile", 0.3, "--delta", 0.001)
+    assert value - 0.04 < certificate["lower_bound"] < value
+    assert 0.015 < certificate["improvement"]["lower_bound"] < value - ward(0.1).value(LOGGING)
+    assert value - 0.3 < 0.75 * certificate["cvar"]["lower_bound"] < value - 0.25
+    assert certificate["quantile"]["lower_bound"] == 1 and not certificate["overlap"]["too_poor"]
+    assert certificate["verdict"] == "PASS" and "logged probabilities are true" in certificate["statement"]
+
+
+def test_the_overlap_is_that_of_the_products_of_ratios(run):
+    rows = "".join(f"{i},0,0,0,0,0.5,0.25\n{i},1,0,0,1,0.25,{0.75 if i < 10 else 0.25}\n" for i in range(40))
+    certificate = run("logs", write(HEADER + rows), "--return-min", -1)
+    expected = dict(effective_sample_size=30**2 / 30, largest_weight=1.5, mean_weight=0.75, too_poor=False)
+    assert certificate["overlap"] == pytest.approx(expected) and certificate["mean_return"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize("length, target", [(1, 0), (400, 0.001), (400, 1)])
+def test_poor_overlap_is_said_plainly(run, length, target):
+    """Weights of 0, weights that underflow, and one that would overflow."""
+    rows = "".join(f"{i},{t},0,0,0.001,0.01,{target if i == 0 else 0}\n" for i in range(30) for t in range(length))
+    text = run.text("logs", write(HEADER + rows), "--return-min", 0, "--threshold", 0.3, code=3)
+    assert "too poor to show anything" in text and "NOT SHOWN" in text
+
+
+def test_probabilities_that_can_not_be_true_withhold_the_bounds(run):
+    steps = ward_steps(1_000)
+    steps["behavior_prob"] /= 2
+    certificate = run("logs", save_steps(steps), *LIMITS, code=3)
+    assert "the weights average" in certificate["statement"]
+    assert {certificate[name]["lower_bound"] for name in ("improvement", "quantile")} == {None}
+
+
+def test_a_return_outside_the_declared_range_withholds_what_rests_on_it(run):
+    above = run("logs", write(CLEAN), "--return-min", 0, "--return-max", 0.9, code=3)
+    assert above["improvement"]["lower_bound"] is None and above["lower_bound"] > 0
+    below = run("logs", write(CLEAN), "--return-min", 0.1, "--return-max", 1, code=3)
+    assert below["improvement"]["lower_bound"] is None and below["lower_bound"] is None
+
+
+def test_estimated_probabilities_give_an_estimate_and_no_verdict(run):
+    steps = ward_steps(4_000)
+    del steps["behavior_prob"]
+    certificate = run("logs", save_steps(steps), "--estimate-behavior", "--return-min", 0, "--return-max", 1)
+    assert certificate["statement"].startswith("ESTIMATE") and "confidence" not in certify.summary(certificate)
+    assert (certificate["lower_bound"], certificate["verdict"], certificate["improvement"]) == (None, None, None)
+    assert certificate["estimate"]["mean_return"] == pytest.approx(ward(0.1).value(TARGET), abs=0.03)
+
+
+def test_a_saved_table_is_read_with_its_starts_and_knows_its_states(run):
+    folder = train("dqn_baseline", Path("run"), total_timesteps=150)
+    policy, rng = certify.load_policy(folder), np.random.default_rng(0)
+    state, action = rng.integers(-2, 2, 300), rng.integers(5, 9, 300)
+    steps = dict(episode=np.arange(300), step=0 * state, state=state, action=action, reward=1.0 * (action == state + 7))
+    steps |= dict(behavior_prob=np.full(300, 0.25), target_prob=1 * (action == [policy(s, {}) for s in state]))
+    saved, given = run("logs", save_steps(steps), "--policy", folder, *LIMITS), run("logs", "log.csv", *LIMITS)
+    assert saved["overlap"] == pytest.approx(given["overlap"]) and saved["overlap"]["largest_weight"] == 4
+    steps["state"][7] = 2
+    assert "line 9, column 'state': the policy does not know 2" in run.refusal(
+        "logs", save_steps(steps), "--policy", folder
+    )
+    box = train("ppo_baseline", Path("box"), total_timesteps=100)
+    assert "target_prob" in run.refusal("logs", "log.csv", "--policy", box)
+
+
+def test_a_sepsis_policy_is_read_with_the_environments_masks():
+    folder = train("dqn_baseline", Path("run"), env_id="Sepsis/ICU-Sepsis-v2", total_timesteps=150)
+    steps = sepsis_tables().play(sepsis().expert_policy, 300, np.random.default_rng(0))
+    log = certify.read_log(save_steps(steps), certify.Options(), ["state", "action"])
+    target = certify.target_probabilities(*certify.read_policy(folder), log, [])
+    assert np.array_equal(target, saved_probabilities(folder)[steps["state"], steps["action"]])

@@ -164,8 +164,12 @@ def flag(name: str) -> str:
 
 def require_memory(size: float, what: str, cure: str) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
+        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
     if size > memory:
-        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB: {cure}.")
+        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
 
 
 def allowed_cores() -> int:
@@ -898,7 +902,7 @@ def replays_alike(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], se
     return first == second and seen[: len(first)] == seen[len(first) :]
 
 
-def serve(pipe: Connection, make_env: EnvFn) -> NoReturn:
+def serve(pipe: Connection, make_env: EnvFn) -> None:
     """A worker's life: run each job on its own environment, and answer with (error, result)."""
 
     def end_with_parent() -> None:
@@ -908,13 +912,13 @@ def serve(pipe: Connection, make_env: EnvFn) -> NoReturn:
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.nice(19)  # training comes first
     torch.set_num_threads(1)
-    env = make_env()
-    while True:
-        job, numbers = pipe.recv()
-        try:
-            pipe.send((None, cloudpickle.loads(job)(env, numbers)))
-        except Exception as error:
-            pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
+    with make_env() as env:
+        while True:
+            job, numbers = pipe.recv()
+            try:
+                pipe.send((None, cloudpickle.loads(job)(env, numbers)))
+            except Exception as error:
+                pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
 
 
 class Workers:
@@ -969,6 +973,9 @@ class Workers:
         try:
             with contextlib.suppress(ConnectionError):  # a worker that has ended may have said why
                 pipe.send((job, numbers))
+            while not pipe.poll(0.2):  # a process that the environment forked could keep a dead worker's end open
+                if any(process.poll() is not None for process in self.processes) and not pipe.poll():
+                    raise EOFError
             error, result = pipe.recv()
         except (EOFError, OSError):
             error = "a rollout worker died (out of memory, or a crash in the environment?)"
@@ -978,6 +985,14 @@ class Workers:
             raise RunError(error)
         return result
 
+    def here(self, job: Callable[[gym.Env, range], Any], env: gym.Env, numbers: range = range(0)) -> Any:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as in a worker, for the same rounding
+        try:
+            return job(env, numbers)
+        finally:
+            torch.set_num_threads(threads)
+
     def start(self, job: Callable[[gym.Env, range], Episodes], episodes: int, chunks: int = 100) -> None:
         size = math.ceil(episodes / chunks)
         spans = [range(episodes)[first : first + size] for first in range(0, episodes, size)]
@@ -985,7 +1000,7 @@ class Workers:
             pickled = cloudpickle.dumps(job)
             self.tasks = [self.threads.submit(self.ask, pickled, span) for span in spans]
         else:
-            self.tasks = [functools.partial(job, self.env, span) for span in spans]
+            self.tasks = [functools.partial(self.here, job, self.env, span) for span in spans]
 
     def busy(self) -> bool:
         if any(process.poll() is not None for process in self.processes):
@@ -994,21 +1009,23 @@ class Workers:
 
     def gather(self, cancelled: Callable[[], Any] = bool, label: str | None = None) -> Episodes | None:
         """Wait for the episodes, in the order of their numbers and not as they finish. None if cancelled."""
-        parts, threads = [], torch.get_num_threads()
+        parts = []
         for task in tqdm(self.tasks, label, leave=False, disable=None if label else True, unit="chunk"):
             while self.processes and not cancelled() and not futures.wait([task], timeout=0.1).done:
                 pass
             if cancelled():
                 return None
-            torch.set_num_threads(1)  # as in a worker, for the same rounding
             parts.append(task.result() if self.processes else task())
-            torch.set_num_threads(threads)
         self.tasks = []
         rewards, lengths = zip(*parts, strict=True)
         return np.concatenate(rewards), np.concatenate(lengths)
 
     def close(self) -> None:
+        while not self.tasks and not self.idle.empty():
+            self.idle.get().close()  # an idle worker then closes its environment
         for process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0 if self.tasks else 2)
             process.kill()
             process.communicate()
         self.threads.shutdown(cancel_futures=True)

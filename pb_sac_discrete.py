@@ -257,8 +257,12 @@ def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str)
 
 def require_memory(size: float, what: str, cure: str) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
+        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
     if size > memory:
-        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB: {cure}.")
+        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
 
 
 def check_sac(args: Args) -> None:
@@ -344,8 +348,14 @@ def wrappers(env: gym.Env) -> list[gym.Wrapper]:
     return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
 
 
+def wrapper_names(env: gym.Env) -> list[str]:
+    return [type(layer).__name__ for layer in wrappers(env)]
+
+
 def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
     """The training environment, and a function that makes more of it. Fills in `args.max_episode_steps`."""
+    if env_fn and args.env_kwargs:
+        refuse("env_kwargs would not reach the environment: pass them inside env_fn.")
     base = env_fn or env_factory(args.env_id, args.env_kwargs)
     options: dict[str, Any] = {}
     if args.max_episode_steps and not env_fn:
@@ -354,7 +364,9 @@ def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
     limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
     if not limits and not args.max_episode_steps:
         print("note: the environment has no time limit, so it gets 1,000 steps; --max-episode-steps sets another.")
-    limit = args.max_episode_steps = min([*limits, args.max_episode_steps or min(limits, default=1_000)])
+    limit = args.max_episode_steps = args.max_episode_steps or min(limits, default=1_000)
+    if limit > min(limits, default=limit):
+        refuse(f"the time limit is to be {limit}, but the environment's own TimeLimit ends episodes at {min(limits)}.")
 
     def limited(env: gym.Env) -> gym.Env:
         return env if limit in limits else gym.wrappers.TimeLimit(env, limit)
@@ -365,6 +377,13 @@ def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
 
     specs = registered(env.unwrapped.spec.id) if env_fn and env.unwrapped.spec else {}
     return limited(env), make_env
+
+
+def another_env(env: gym.Env, make_env: EnvFn) -> gym.Env:
+    other = make_env()
+    if other.unwrapped is env.unwrapped:
+        refuse("env_fn returned the same environment twice: it must build a new one each time.")
+    return other
 
 
 def describe_space(space: gym.Space) -> dict[str, Any]:
@@ -821,7 +840,7 @@ def fit_posterior(
         q = policy.q_of(outputs, agent.critics, obs[rows], mask[rows]).mean()
         descend(-q + agent.args.pb_beta * kl_divergence(shift, log_scale), optimizer)
     shift, log_scale = offsets.detach()
-    return mean + std * shift, std * log_scale.exp(), kl_divergence(shift.double(), log_scale.double()).item()
+    return mean + std * shift, std * log_scale.exp(), kl_divergence(*offsets.detach().cpu().double()).item()
 
 
 def mixing_time(rewards: np.ndarray, lengths: np.ndarray) -> float:
@@ -930,9 +949,13 @@ def make_certificate(pilot: np.ndarray, returns: np.ndarray, assumptions: list[s
     """Bound the mean and the 5% quantile of finite returns. All the facts were fixed before the counted episodes."""
     floor, delta, threshold = facts["floor"], facts["delta"], facts["threshold"]
     method, bound = mean_bound(pilot, returns, floor, delta)
-    who = {"policy": "this policy", "posterior": "a policy drawn from the posterior"}[facts["subject"]]
+    who = "a policy drawn from the posterior"
+    if facts["subject"] == "policy":
+        who = f"the actor frozen at step {facts['global_step']:,}" if "cycle" in facts else "this policy"
+    where = facts["env_id"] + (" as your env_fn builds it" if facts["from_env_fn"] else "")
+    where += f" with {json.dumps(facts['env_kwargs'])}" if facts["env_kwargs"] else ""
     discount = "undiscounted" if facts["gamma"] == 1 else f"discounted by {facts['gamma']}"
-    claim = f"the average return of {who} on {facts['env_id']} (up to {facts['horizon']:,} steps, {discount})"
+    claim = f"the average return of {who} on {where} (up to {facts['horizon']:,} steps, {discount})"
     source = {
         "declared": "as you declared",
         "environment": "as the environment's tables show",
@@ -963,13 +986,18 @@ def make_certificate(pilot: np.ndarray, returns: np.ndarray, assumptions: list[s
     }
 
 
+def final_metrics(certificate: dict[str, Any]) -> dict[str, Any]:
+    means = {name: certificate[name] for name in ("lower_bound", "mean_return")}
+    return means | {"quantile": certificate["quantile"]["lower_bound"]}
+
+
 def report(certificate: dict[str, Any]) -> int:
     """Print the final certificate, and return the exit code that it earns."""
     print(f"\n{certificate['statement']}")
     print(f"The {certificate['episodes']:,} test episodes returned {certificate['mean_return']:,.5g} on average.")
     if (tail := certificate["quantile"]["lower_bound"]) is not None:
         sure = confidence(certificate["delta"])
-        print(f"Separately, with {sure} confidence, at least 95% of episodes return {round_down(tail)} or more.")
+        print(f"Separately, with {sure} confidence, at least 95% of such episodes return {round_down(tail)} or more.")
     if certificate["verdict"]:
         reach = "reaches" if certificate["verdict"] == "PASS" else "does not reach"
         print(f"{certificate['verdict']}: the certificate {reach} the threshold of {certificate['threshold']}.")
@@ -1010,19 +1038,35 @@ def play_episodes(
     return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
 
 
-def replays_alike(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> bool:
-    """Whether one seed gives one episode. If not, something carries over, and episodes may not be independent."""
-    seen: list[Any] = []
+def fingerprint(env: gym.Env, numbers: range, policy: Any, seed: int, horizon: int) -> bytes:
+    """A hash of one episode's observations and rewards, as a job for `Workers`."""
+    digest = hashlib.sha256()
 
     def watched(obs: Any, info: dict[str, Any]) -> Any:
-        seen.append(hash(flatten(env.observation_space, obs).tobytes()))
+        digest.update(flatten(env.observation_space, obs).tobytes())
         return policy(obs, info)
 
-    first, second = play(env, watched, seed, horizon), play(env, watched, seed, horizon)
-    return first == second and seen[: len(first)] == seen[len(first) :]
+    digest.update(np.array(play(env, watched, seed, horizon)).tobytes())
+    return digest.digest()
 
 
-def serve(pipe: Connection, make_env: EnvFn) -> NoReturn:
+def check_independence(workers: "Workers", others: list[gym.Env], policy: Any, seed: int, horizon: int) -> list[str]:
+    """Play one seed twice, then in every copy of the environment. Returns what the certificate has to assume."""
+    trial = functools.partial(fingerprint, policy=policy, seed=seed_for(seed, "replay"), horizon=horizon)
+    first, second = (workers.here(trial, workers.env) for _ in range(2))
+    if first != second:
+        print("warning: one seed gave two episodes. Does a wrapper carry state, or ignore the seed?", file=sys.stderr)
+        return ["episodes are independent (although one seed gave two different episodes)"]
+    cure = "Draw all that is random in reset, from self.np_random"
+    if any(workers.here(trial, env) != first for env in others):
+        refuse(f"two copies of the environment gave different episodes for one seed. {cure}.")
+    if any(workers.ask(cloudpickle.dumps(trial), range(0)) != first for _ in workers.processes):
+        cure += "; pass settings as arguments, not in globals; or use 0 workers"
+        refuse(f"a worker's environment is not the same as this one. {cure}.")
+    return []
+
+
+def serve(pipe: Connection, make_env: EnvFn) -> None:
     """A worker's life: run each job on its own environment, and answer with (error, result)."""
 
     def end_with_parent() -> None:
@@ -1032,13 +1076,13 @@ def serve(pipe: Connection, make_env: EnvFn) -> NoReturn:
     threading.Thread(target=end_with_parent, daemon=True).start()
     os.nice(19)  # training comes first
     torch.set_num_threads(1)
-    env = make_env()
-    while True:
-        job, numbers = pipe.recv()
-        try:
-            pipe.send((None, cloudpickle.loads(job)(env, numbers)))
-        except Exception as error:
-            pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
+    with make_env() as env:
+        while True:
+            job, numbers = pipe.recv()
+            try:
+                pipe.send((None, cloudpickle.loads(job)(env, numbers)))
+            except Exception as error:
+                pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
 
 
 class Workers:
@@ -1093,6 +1137,9 @@ class Workers:
         try:
             with contextlib.suppress(ConnectionError):  # a worker that has ended may have said why
                 pipe.send((job, numbers))
+            while not pipe.poll(0.2):  # a process that the environment forked could keep a dead worker's end open
+                if any(process.poll() is not None for process in self.processes) and not pipe.poll():
+                    raise EOFError
             error, result = pipe.recv()
         except (EOFError, OSError):
             error = "a rollout worker died (out of memory, or a crash in the environment?)"
@@ -1102,6 +1149,14 @@ class Workers:
             raise RunError(error)
         return result
 
+    def here(self, job: Callable[[gym.Env, range], Any], env: gym.Env, numbers: range = range(0)) -> Any:
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # as in a worker, for the same rounding
+        try:
+            return job(env, numbers)
+        finally:
+            torch.set_num_threads(threads)
+
     def start(self, job: Callable[[gym.Env, range], Episodes], episodes: int, chunks: int = 100) -> None:
         size = math.ceil(episodes / chunks)
         spans = [range(episodes)[first : first + size] for first in range(0, episodes, size)]
@@ -1109,7 +1164,7 @@ class Workers:
             pickled = cloudpickle.dumps(job)
             self.tasks = [self.threads.submit(self.ask, pickled, span) for span in spans]
         else:
-            self.tasks = [functools.partial(job, self.env, span) for span in spans]
+            self.tasks = [functools.partial(self.here, job, self.env, span) for span in spans]
 
     def busy(self) -> bool:
         if any(process.poll() is not None for process in self.processes):
@@ -1118,21 +1173,23 @@ class Workers:
 
     def gather(self, cancelled: Callable[[], Any] = bool, label: str | None = None) -> Episodes | None:
         """Wait for the episodes, in the order of their numbers and not as they finish. None if cancelled."""
-        parts, threads = [], torch.get_num_threads()
+        parts = []
         for task in tqdm(self.tasks, label, leave=False, disable=None if label else True, unit="chunk"):
             while self.processes and not cancelled() and not futures.wait([task], timeout=0.1).done:
                 pass
             if cancelled():
                 return None
-            torch.set_num_threads(1)  # as in a worker, for the same rounding
             parts.append(task.result() if self.processes else task())
-            torch.set_num_threads(threads)
         self.tasks = []
         rewards, lengths = zip(*parts, strict=True)
         return np.concatenate(rewards), np.concatenate(lengths)
 
     def close(self) -> None:
+        while not self.tasks and not self.idle.empty():
+            self.idle.get().close()  # an idle worker then closes its environment
         for process in self.processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0 if self.tasks else 2)
             process.kill()
             process.communicate()
         self.threads.shutdown(cancel_futures=True)
@@ -1150,7 +1207,13 @@ class PacBayes:
     """
 
     def __init__(
-        self, args: Args, agent: SAC, make_env: EnvFn, sampler: Callable | None = None, reward_min: float | None = None
+        self,
+        args: Args,
+        agent: SAC,
+        env: gym.Env,
+        make_env: EnvFn,
+        sampler: Callable | None = None,
+        reward_min: float | None = None,
     ) -> None:
         if args.threshold is not None and (args.reward_min, args.return_min, reward_min) == (None, None, None):
             refuse("--threshold needs a floor: give --reward-min (the least a step can pay) or --return-min.")
@@ -1165,21 +1228,27 @@ class PacBayes:
             attempts=[],  # the steps at which a final certificate was begun
             certificate=None,
         )  # fmt: skip
-        self.env, self.assumptions = make_env(), []
-        try:
-            if not replays_alike(self.env, frozen(agent.policy), seed_for(args.seed, "replay"), args.max_episode_steps):
-                print("warning: one seed gave two different episodes. Does a wrapper carry state, or ignore the seed?")
-                self.assumptions.append("episodes are independent (although one seed gave two different episodes)")
-        except RunError as error:
-            raise SystemExit(f"error: before step 1, in a trial episode: {error}.") from None
+        self.env = another_env(env, make_env)
         try:
             self.workers = Workers(args.pb_workers, make_env, self.env)
         except Exception as error:
             refuse(f"the rollout workers could not start ({error}). --pb-workers 0 runs without them.")
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.workers.close)
+            try:
+                policy = frozen(agent.policy)
+                self.assumptions = check_independence(self.workers, [env], policy, args.seed, args.max_episode_steps)
+            except RunError as error:
+                print(f"error: in a trial before training, {error}.", file=sys.stderr)
+                raise SystemExit(1) from None
+            stack.pop_all()
 
     def watch(self, reward: float, run: "Run") -> None:
         """After every step: track the range of rewards, and log a cycle whose episodes have come in."""
         if not self.state["low"] <= reward <= self.state["high"]:
+            declared = self.args.reward_min
+            if declared is not None and reward < declared <= self.state["low"]:
+                run.say(f"warning: step {run.step:,} paid {reward:.5g}, which is below --reward-min.")
             self.state.update(low=min(self.state["low"], reward), high=max(self.state["high"], reward))
         if run.step % self.args.log_frequency == 0:
             self.advance(run, leave=len(self.state["pending"]))
@@ -1268,12 +1337,14 @@ class PacBayes:
         ours = dict(lower_bound=bound, quantile=tail["lower_bound"], delta=certificate["delta"])
         append_line(run.dir / "certificates.jsonl", certificate)
         run.log(prefixed("pac_bayes", paper) | prefixed("certificate", ours), cycle["step"])
-        shown = (
-            f"certified at least {round_down(bound)} ({certificate['floor_source']} floor)" if bound is not None else ""
-        )
+        outcome = certificate["statement"]
+        if bound is not None:
+            outcome = (
+                f"certified {round_down(bound)} ({confidence(ours['delta'])}, {certificate['floor_source']} floor)"
+            )
         run.say(
-            f"cycle {k} (step {cycle['step']:,}): mean {self.horizon}-step return {mean:.5g}, "
-            f"paper's bound {round_down(mean - gap)}, {shown or certificate['statement']}"
+            f"cycle {k}, step {cycle['step']:,}, return over {self.horizon} steps at gamma {args.gamma:g}: "
+            f"mean {mean:.5g}, paper's bound {round_down(mean - gap)}, {outcome}"
         )
 
     def certify(
@@ -1299,6 +1370,7 @@ class PacBayes:
             assumptions.append(f"this floor holds although a step paid {state['test_low']:.5g}, below --reward-min")
         returns = discounted_returns(rewards, lengths, facts["gamma"])
         facts.update(env_id=args.env_id, env_kwargs=args.env_kwargs, seed=args.seed)
+        facts.update(from_env_fn=args.from_env_fn, wrappers=wrapper_names(self.env))
         return make_certificate(returns[:-counted], returns[-counted:], assumptions, **facts)
 
     def finish(self, run: "Run") -> int:
@@ -1323,7 +1395,7 @@ class PacBayes:
             run.checkpoint()
         final = state["certificate"]
         write_json(run.dir / "certificate.json", final)
-        run.tracker.publish(run.dir, final)
+        run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", final | final_metrics(final)))
         code = report(final)
         print(f"The policy (policy.pt) and its certificate (certificate.json) are in {run.dir}")
         return code
@@ -1454,11 +1526,6 @@ def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def final_metrics(certificate: dict[str, Any]) -> dict[str, Any]:
-    means = {name: certificate[name] for name in ("lower_bound", "mean_return")}
-    return means | {"quantile": certificate["quantile"]["lower_bound"]}
-
-
 def settings_of(args: Args) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
 
@@ -1492,13 +1559,14 @@ class Tracker:
 
     def __init__(self, args: Args, run_id: str) -> None:
         self.run: Any = None
-        self.videos = set(Path(str(args.run_dir)).glob("videos/*.mp4"))
+        self.dir = Path(str(args.run_dir))
+        self.videos = set(self.dir.glob("videos/*.mp4"))
         if not args.track:
             return
         try:
             self.wandb = importlib.import_module("wandb")
             self.run = self.wandb.init(
-                project=args.wandb_project_name, entity=args.wandb_entity, name=Path(str(args.run_dir)).name,
+                project=args.wandb_project_name, entity=args.wandb_entity, name=self.dir.name,
                 id=run_id, resume="allow", settings=self.wandb.Settings(init_timeout=30, finish_timeout=120),
             )  # fmt: skip
             self.run.config.update(settings_of(args), allow_val_change=True)
@@ -1516,29 +1584,32 @@ class Tracker:
             print(f"warning: tracking has stopped ({error}); metrics.jsonl still gets every row.", file=sys.stderr)
             self.run = None
 
-    def log(self, row: dict[str, Any], latest_step: int, folder: Path) -> None:
+    def log(self, row: dict[str, Any], latest_step: int) -> None:
         if self.run:
             with self.guarded():
                 self.run.log(row)  # with step=, W&B would drop a cycle's late row
                 if row["global_step"] < latest_step:
                     self.run.summary["global_step"] = latest_step
-                for path in sorted(set(folder.glob("videos/*.mp4")) - self.videos):
-                    self.videos.add(path)
-                    self.run.log({"global_step": latest_step, "videos": self.wandb.Video(str(path), format="mp4")})
+                self.log_videos(latest_step)
 
-    def publish(self, folder: Path, certificate: dict[str, Any] | None = None) -> None:
+    def log_videos(self, step: int) -> None:
+        for path in sorted(set(self.dir.glob("videos/*.mp4")) - self.videos):
+            self.videos.add(path)
+            self.run.log({"global_step": step, "videos": self.wandb.Video(str(path), format="mp4")})
+
+    def publish(self, files: list[str], summary: dict[str, Any]) -> None:
         if self.run:
             with self.guarded():
-                artifact = self.wandb.Artifact(file_name(self.run.name)[:100] + "-" + self.run.id, type="model")
-                artifact.add_file(str(folder / "policy.pt"))
-                if certificate:
-                    artifact.add_file(str(folder / "certificate.json"))
-                    self.run.summary.update(prefixed("final", certificate | final_metrics(certificate)))
+                artifact = self.wandb.Artifact(f"{file_name(self.dir.name)[:100]}-{self.run.id}", type="model")
+                for name in files:
+                    artifact.add_file(str(self.dir / name))
                 self.run.log_artifact(artifact)
+                self.run.summary.update(summary)
 
-    def close(self, failed: bool) -> None:
+    def close(self, step: int, failed: bool) -> None:
         if self.run:
             with self.guarded():
+                self.log_videos(step)
                 self.run.finish(exit_code=int(failed))
 
 
@@ -1558,15 +1629,19 @@ class Run:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: self.env.close())
+            log_sizes = {}
             if self.args.resume:
                 self.lock(stack)
-                self.load()
+                log_sizes = self.load()
             self.tracker = Tracker(self.args, self.id)
-            stack.push(lambda kind, error, trace: self.tracker.close(failed=kind is not None))
+            stack.push(lambda kind, error, trace: self.tracker.close(self.step, failed=kind is not None))
+            stack.callback(lambda: self.env.close())
             if not self.args.resume:
                 self.lock(stack)
                 check_run_dir(self.dir)  # another process may have been quicker
+            for name in self.LOGS:  # rows written after the checkpoint will be written again
+                if (path := self.dir / name).exists():
+                    os.truncate(path, min(path.stat().st_size, log_sizes.get(name, 0)))
             self.first_step, self.started, self.shown = (
                 self.step,
                 time.time(),
@@ -1621,7 +1696,7 @@ class Run:
         if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
             raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
         append_line(self.dir / self.LOGS[0], row)
-        self.tracker.log(row, self.step, self.dir)
+        self.tracker.log(row, self.step)
 
     def log_losses(self, losses: dict[str, Tensor]) -> None:
         now, (then, step, progress) = time.time(), self.shown
@@ -1656,8 +1731,6 @@ class Run:
 
     def end_training(self) -> None:
         self.bar.close()
-        if self.args.capture_video:
-            self.env.close()  # writes the last video
         if self.window:
             self.log_episodes()
         self.checkpoint()
@@ -1700,6 +1773,7 @@ class Run:
                 os.fsync(file.fileno())
         content = dict(
             script=SCRIPT,
+            wrappers=wrapper_names(self.env),
             args=settings_of(self.args),
             run={name: getattr(self, name) for name in self.SAVED},
             parts={name: state_of(part) for name, part in self.parts.items()},
@@ -1713,7 +1787,8 @@ class Run:
             if path.name not in needed:
                 path.unlink()
 
-    def load(self) -> None:
+    def load(self) -> dict[str, int]:
+        """Take up the checkpoint. Returns the sizes that the logs had then."""
         content = read_torch(self.dir / "checkpoint.pt")
         try:
             vars(self).update({name: content["run"][name] for name in self.SAVED})
@@ -1725,26 +1800,30 @@ class Run:
             torch.set_rng_state(content["torch_rng"])
         except (KeyError, RuntimeError, ValueError):
             refuse(f"the checkpoint in {self.dir} does not fit this script and environment: was either edited?")
-        steps, episodes = self.args.total_timesteps, self.args.total_episodes
-        shortened = (steps, episodes) != (content["args"]["total_timesteps"], content["args"]["total_episodes"])
-        if shortened and (self.step > steps or self.episodes > (episodes or math.inf)):
-            refuse(f"the run has done {self.step:,} steps and {self.episodes:,} episodes, and can't be made shorter.")
-        for name in self.LOGS:  # rows written after the checkpoint will be written again
-            if (path := self.dir / name).exists():
-                os.truncate(path, min(path.stat().st_size, content["log_sizes"].get(name, 0)))
+        if content["wrappers"] != wrapper_names(self.env):
+            refuse(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
+        done, new, old = dict(total_timesteps=self.step, total_episodes=self.episodes), vars(self.args), content["args"]
+        for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
+            if new[name] and (count > new[name] or count == new[name] == old[name]):
+                refuse(
+                    f"the run has reached {count:,} for {flag(name)}: give more than that. It can't be made shorter."
+                )
+        return content["log_sizes"]
 
     def save_policy(self, env: gym.Env) -> None:
         args, policy = self.args, frozen(self.agent.policy)
-        probes = [copy.deepcopy(env.reset(seed=seed_for(args.seed, "probe", i))[0]) for i in range(8)]
+        starts = (env.reset(seed=seed_for(args.seed, "probe", i))[0] for i in range(8))
+        space = env.observation_space  # through flatten and back, observations are copies of the space's own types
+        probes = [gym.spaces.unflatten(space, np.array(gym.spaces.flatten(space, obs))) for obs in starts]
         content = dict(
             kind="deterministic", script=SCRIPT,
             layers=[type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
             scaling=policy.scaling, action_mask=policy.action_mask,
-            observation_space=describe_space(env.observation_space), action_space=describe_space(env.action_space),
+            observation_space=describe_space(space), action_space=describe_space(env.action_space),
             env_id=args.env_id, env_kwargs=args.env_kwargs, max_episode_steps=args.max_episode_steps,
-            wrappers=[type(layer).__name__ for layer in wrappers(env)], from_env_fn=args.from_env_fn,
+            wrappers=wrapper_names(env), from_env_fn=args.from_env_fn,
             probes=dict(
-                observations=env.observation_space.to_jsonable(probes),
+                observations=space.to_jsonable(probes),
                 outputs=[policy.outputs(policy.observe(obs, {})[0]).tolist() for obs in probes],
                 actions=[np.asarray(policy(obs, {})).tolist() for obs in probes],
             ),
@@ -1780,6 +1859,7 @@ def resumed(args: Args) -> Args:
         refuse(f"{args.resume} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it likewise.")
     free = "total_timesteps total_episodes pb_workers threads cuda track wandb_project_name wandb_entity".split()
     defaults = settings_of(Args(env_kwargs={}))
+    saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers") if name in saved}
     for name, value in settings_of(args).items():
         if (value != defaults[name] or name in args.typed) and value != saved.get(name):
             if name not in free:
@@ -1805,10 +1885,17 @@ def check_spaces(env: gym.Env) -> None:
         refuse(f"the actions {space} are unbounded or not floats: give the Box finite bounds and a float dtype.")
 
 
+def check_seeding(env: gym.Env) -> None:
+    try:
+        env.reset(seed=2**63 - 1)
+    except (ValueError, OverflowError) as error:
+        cure = "Episode seeds have 63 bits: call super().reset(seed=seed), and draw from self.np_random."
+        refuse(f"the environment's reset failed: {error}\n{cure}")
+
+
 def check_video(env: gym.Env) -> None:
     try:
         importlib.import_module("moviepy")
-        env.reset(seed=0)
         if not isinstance(env.render(), np.ndarray):
             raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
     except Exception as error:
@@ -1818,8 +1905,10 @@ def check_video(env: gym.Env) -> None:
 
 def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torch.device]:
     """Settle and check every setting, open the environment and seed everything. Writes nothing."""
-    paths = {name: str(getattr(args, name)) for name in ("run_dir", "resume") if getattr(args, name)}
-    args = dataclasses.replace(args, from_env_fn=env_fn is not None, **paths)  # type: ignore[arg-type]
+    args = dataclasses.replace(args, from_env_fn=env_fn is not None)
+    for name, value in vars(args).items():  # files hold plain data only
+        if isinstance(value, Path | np.generic):
+            setattr(args, name, str(value) if isinstance(value, Path) else value.item())
     try:
         text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
         args.env_kwargs = {**json.loads(text)}
@@ -1856,12 +1945,13 @@ def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torc
         defaults["alpha_decay"] = 1  # the user's alpha stays as given
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name, 0) is None})
     args.check(env)
+    check_seeding(env)
     if args.capture_video:
         check_video(env)
     if args.total_timesteps <= getattr(args, "learning_starts", 0):
         print("warning: the run ends before --learning-starts, so nothing will be learned.")
     args.run_dir = (
-        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}')}"
+        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}')}"
     )
 
     random.seed(args.seed)
@@ -1883,7 +1973,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
     agent = SAC(args, CategoricalActor(env, args, device), DiscreteCritics(env, args))
     buffer = ReplayBuffer(args.buffer_size, env, device)
     sampler = sample_sepsis if tables_match_step(env) else None
-    pac_bayes = PacBayes(args, agent, make_env, sampler, published_reward_min(env))
+    pac_bayes = PacBayes(args, agent, env, make_env, sampler, published_reward_min(env))
 
     with contextlib.closing(pac_bayes.workers), Run(args, env, agent, buffer, pac_bayes=pac_bayes.state) as run:
         for reward in collect(run.env, agent, buffer, run):

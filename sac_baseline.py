@@ -207,8 +207,12 @@ def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str)
 
 def require_memory(size: float, what: str, cure: str) -> None:
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
+        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
     if size > memory:
-        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this machine has {memory / 1e9:,.1f} GB: {cure}.")
+        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
 
 
 def check_sac(args: Args) -> None:
@@ -282,8 +286,14 @@ def wrappers(env: gym.Env) -> list[gym.Wrapper]:
     return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
 
 
+def wrapper_names(env: gym.Env) -> list[str]:
+    return [type(layer).__name__ for layer in wrappers(env)]
+
+
 def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
     """The training environment, and a function that makes more of it. Fills in `args.max_episode_steps`."""
+    if env_fn and args.env_kwargs:
+        refuse("env_kwargs would not reach the environment: pass them inside env_fn.")
     base = env_fn or env_factory(args.env_id, args.env_kwargs)
     options: dict[str, Any] = {}
     if args.max_episode_steps and not env_fn:
@@ -292,7 +302,9 @@ def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
     limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
     if not limits and not args.max_episode_steps:
         print("note: the environment has no time limit, so it gets 1,000 steps; --max-episode-steps sets another.")
-    limit = args.max_episode_steps = min([*limits, args.max_episode_steps or min(limits, default=1_000)])
+    limit = args.max_episode_steps = args.max_episode_steps or min(limits, default=1_000)
+    if limit > min(limits, default=limit):
+        refuse(f"the time limit is to be {limit}, but the environment's own TimeLimit ends episodes at {min(limits)}.")
 
     def limited(env: gym.Env) -> gym.Env:
         return env if limit in limits else gym.wrappers.TimeLimit(env, limit)
@@ -850,11 +862,6 @@ def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
     return {f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def final_metrics(certificate: dict[str, Any]) -> dict[str, Any]:
-    means = {name: certificate[name] for name in ("lower_bound", "mean_return")}
-    return means | {"quantile": certificate["quantile"]["lower_bound"]}
-
-
 def settings_of(args: Args) -> dict[str, Any]:
     return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
 
@@ -888,13 +895,14 @@ class Tracker:
 
     def __init__(self, args: Args, run_id: str) -> None:
         self.run: Any = None
-        self.videos = set(Path(str(args.run_dir)).glob("videos/*.mp4"))
+        self.dir = Path(str(args.run_dir))
+        self.videos = set(self.dir.glob("videos/*.mp4"))
         if not args.track:
             return
         try:
             self.wandb = importlib.import_module("wandb")
             self.run = self.wandb.init(
-                project=args.wandb_project_name, entity=args.wandb_entity, name=Path(str(args.run_dir)).name,
+                project=args.wandb_project_name, entity=args.wandb_entity, name=self.dir.name,
                 id=run_id, resume="allow", settings=self.wandb.Settings(init_timeout=30, finish_timeout=120),
             )  # fmt: skip
             self.run.config.update(settings_of(args), allow_val_change=True)
@@ -912,29 +920,32 @@ class Tracker:
             print(f"warning: tracking has stopped ({error}); metrics.jsonl still gets every row.", file=sys.stderr)
             self.run = None
 
-    def log(self, row: dict[str, Any], latest_step: int, folder: Path) -> None:
+    def log(self, row: dict[str, Any], latest_step: int) -> None:
         if self.run:
             with self.guarded():
                 self.run.log(row)  # with step=, W&B would drop a cycle's late row
                 if row["global_step"] < latest_step:
                     self.run.summary["global_step"] = latest_step
-                for path in sorted(set(folder.glob("videos/*.mp4")) - self.videos):
-                    self.videos.add(path)
-                    self.run.log({"global_step": latest_step, "videos": self.wandb.Video(str(path), format="mp4")})
+                self.log_videos(latest_step)
 
-    def publish(self, folder: Path, certificate: dict[str, Any] | None = None) -> None:
+    def log_videos(self, step: int) -> None:
+        for path in sorted(set(self.dir.glob("videos/*.mp4")) - self.videos):
+            self.videos.add(path)
+            self.run.log({"global_step": step, "videos": self.wandb.Video(str(path), format="mp4")})
+
+    def publish(self, files: list[str], summary: dict[str, Any]) -> None:
         if self.run:
             with self.guarded():
-                artifact = self.wandb.Artifact(file_name(self.run.name)[:100] + "-" + self.run.id, type="model")
-                artifact.add_file(str(folder / "policy.pt"))
-                if certificate:
-                    artifact.add_file(str(folder / "certificate.json"))
-                    self.run.summary.update(prefixed("final", certificate | final_metrics(certificate)))
+                artifact = self.wandb.Artifact(f"{file_name(self.dir.name)[:100]}-{self.run.id}", type="model")
+                for name in files:
+                    artifact.add_file(str(self.dir / name))
                 self.run.log_artifact(artifact)
+                self.run.summary.update(summary)
 
-    def close(self, failed: bool) -> None:
+    def close(self, step: int, failed: bool) -> None:
         if self.run:
             with self.guarded():
+                self.log_videos(step)
                 self.run.finish(exit_code=int(failed))
 
 
@@ -954,15 +965,19 @@ class Run:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
-            stack.callback(lambda: self.env.close())
+            log_sizes = {}
             if self.args.resume:
                 self.lock(stack)
-                self.load()
+                log_sizes = self.load()
             self.tracker = Tracker(self.args, self.id)
-            stack.push(lambda kind, error, trace: self.tracker.close(failed=kind is not None))
+            stack.push(lambda kind, error, trace: self.tracker.close(self.step, failed=kind is not None))
+            stack.callback(lambda: self.env.close())
             if not self.args.resume:
                 self.lock(stack)
                 check_run_dir(self.dir)  # another process may have been quicker
+            for name in self.LOGS:  # rows written after the checkpoint will be written again
+                if (path := self.dir / name).exists():
+                    os.truncate(path, min(path.stat().st_size, log_sizes.get(name, 0)))
             self.first_step, self.started, self.shown = (
                 self.step,
                 time.time(),
@@ -1017,7 +1032,7 @@ class Run:
         if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
             raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
         append_line(self.dir / self.LOGS[0], row)
-        self.tracker.log(row, self.step, self.dir)
+        self.tracker.log(row, self.step)
 
     def log_losses(self, losses: dict[str, Tensor]) -> None:
         now, (then, step, progress) = time.time(), self.shown
@@ -1052,8 +1067,6 @@ class Run:
 
     def end_training(self) -> None:
         self.bar.close()
-        if self.args.capture_video:
-            self.env.close()  # writes the last video
         if self.window:
             self.log_episodes()
         self.checkpoint()
@@ -1096,6 +1109,7 @@ class Run:
                 os.fsync(file.fileno())
         content = dict(
             script=SCRIPT,
+            wrappers=wrapper_names(self.env),
             args=settings_of(self.args),
             run={name: getattr(self, name) for name in self.SAVED},
             parts={name: state_of(part) for name, part in self.parts.items()},
@@ -1109,7 +1123,8 @@ class Run:
             if path.name not in needed:
                 path.unlink()
 
-    def load(self) -> None:
+    def load(self) -> dict[str, int]:
+        """Take up the checkpoint. Returns the sizes that the logs had then."""
         content = read_torch(self.dir / "checkpoint.pt")
         try:
             vars(self).update({name: content["run"][name] for name in self.SAVED})
@@ -1121,26 +1136,30 @@ class Run:
             torch.set_rng_state(content["torch_rng"])
         except (KeyError, RuntimeError, ValueError):
             refuse(f"the checkpoint in {self.dir} does not fit this script and environment: was either edited?")
-        steps, episodes = self.args.total_timesteps, self.args.total_episodes
-        shortened = (steps, episodes) != (content["args"]["total_timesteps"], content["args"]["total_episodes"])
-        if shortened and (self.step > steps or self.episodes > (episodes or math.inf)):
-            refuse(f"the run has done {self.step:,} steps and {self.episodes:,} episodes, and can't be made shorter.")
-        for name in self.LOGS:  # rows written after the checkpoint will be written again
-            if (path := self.dir / name).exists():
-                os.truncate(path, min(path.stat().st_size, content["log_sizes"].get(name, 0)))
+        if content["wrappers"] != wrapper_names(self.env):
+            refuse(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
+        done, new, old = dict(total_timesteps=self.step, total_episodes=self.episodes), vars(self.args), content["args"]
+        for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
+            if new[name] and (count > new[name] or count == new[name] == old[name]):
+                refuse(
+                    f"the run has reached {count:,} for {flag(name)}: give more than that. It can't be made shorter."
+                )
+        return content["log_sizes"]
 
     def save_policy(self, env: gym.Env) -> None:
         args, policy = self.args, frozen(self.agent.policy)
-        probes = [copy.deepcopy(env.reset(seed=seed_for(args.seed, "probe", i))[0]) for i in range(8)]
+        starts = (env.reset(seed=seed_for(args.seed, "probe", i))[0] for i in range(8))
+        space = env.observation_space  # through flatten and back, observations are copies of the space's own types
+        probes = [gym.spaces.unflatten(space, np.array(gym.spaces.flatten(space, obs))) for obs in starts]
         content = dict(
             kind="deterministic", script=SCRIPT,
             layers=[type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
             scaling=policy.scaling, action_mask=policy.action_mask,
-            observation_space=describe_space(env.observation_space), action_space=describe_space(env.action_space),
+            observation_space=describe_space(space), action_space=describe_space(env.action_space),
             env_id=args.env_id, env_kwargs=args.env_kwargs, max_episode_steps=args.max_episode_steps,
-            wrappers=[type(layer).__name__ for layer in wrappers(env)], from_env_fn=args.from_env_fn,
+            wrappers=wrapper_names(env), from_env_fn=args.from_env_fn,
             probes=dict(
-                observations=env.observation_space.to_jsonable(probes),
+                observations=space.to_jsonable(probes),
                 outputs=[policy.outputs(policy.observe(obs, {})[0]).tolist() for obs in probes],
                 actions=[np.asarray(policy(obs, {})).tolist() for obs in probes],
             ),
@@ -1176,6 +1195,7 @@ def resumed(args: Args) -> Args:
         refuse(f"{args.resume} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it likewise.")
     free = "total_timesteps total_episodes pb_workers threads cuda track wandb_project_name wandb_entity".split()
     defaults = settings_of(Args(env_kwargs={}))
+    saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers") if name in saved}
     for name, value in settings_of(args).items():
         if (value != defaults[name] or name in args.typed) and value != saved.get(name):
             if name not in free:
@@ -1201,10 +1221,17 @@ def check_spaces(env: gym.Env) -> None:
         refuse(f"the actions {space} are unbounded or not floats: give the Box finite bounds and a float dtype.")
 
 
+def check_seeding(env: gym.Env) -> None:
+    try:
+        env.reset(seed=2**63 - 1)
+    except (ValueError, OverflowError) as error:
+        cure = "Episode seeds have 63 bits: call super().reset(seed=seed), and draw from self.np_random."
+        refuse(f"the environment's reset failed: {error}\n{cure}")
+
+
 def check_video(env: gym.Env) -> None:
     try:
         importlib.import_module("moviepy")
-        env.reset(seed=0)
         if not isinstance(env.render(), np.ndarray):
             raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
     except Exception as error:
@@ -1214,8 +1241,10 @@ def check_video(env: gym.Env) -> None:
 
 def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torch.device]:
     """Settle and check every setting, open the environment and seed everything. Writes nothing."""
-    paths = {name: str(getattr(args, name)) for name in ("run_dir", "resume") if getattr(args, name)}
-    args = dataclasses.replace(args, from_env_fn=env_fn is not None, **paths)  # type: ignore[arg-type]
+    args = dataclasses.replace(args, from_env_fn=env_fn is not None)
+    for name, value in vars(args).items():  # files hold plain data only
+        if isinstance(value, Path | np.generic):
+            setattr(args, name, str(value) if isinstance(value, Path) else value.item())
     try:
         text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
         args.env_kwargs = {**json.loads(text)}
@@ -1252,12 +1281,13 @@ def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torc
         defaults["alpha_decay"] = 1  # the user's alpha stays as given
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name, 0) is None})
     args.check(env)
+    check_seeding(env)
     if args.capture_video:
         check_video(env)
     if args.total_timesteps <= getattr(args, "learning_starts", 0):
         print("warning: the run ends before --learning-starts, so nothing will be learned.")
     args.run_dir = (
-        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{int(time.time())}')}"
+        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}')}"
     )
 
     random.seed(args.seed)
@@ -1274,7 +1304,7 @@ def hand_over(run: Run, make_env: EnvFn) -> int:
     run.end_training()
     with make_env() as env:
         run.save_policy(env)
-    run.tracker.publish(run.dir)
+    run.tracker.publish(["policy.pt"], {})
     print(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` gives it a certificate.")
     return 0
 

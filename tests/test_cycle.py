@@ -10,7 +10,7 @@ import scipy.signal
 import torch
 from helpers import PB_SAC, TOY, column, each, load, read_json, rows, train, weights
 from torch import distributions
-from toy_envs import Constant, Reach
+from toy_envs import TRIAL_SEED, Constant, Reach
 
 import pb_sac_continuous as pb
 
@@ -181,7 +181,8 @@ def test_no_seed_is_used_twice_but_to_check_that_episodes_repeat(tmp_path):
             return super().reset(seed=seed)
 
     train("pb_sac_continuous", tmp_path, Noting, max_episode_steps=20)
-    assert None not in seeds and seeds[0] == seeds[1] and len(set(seeds)) == len(seeds) - 1 > 3 * 80
+    seeds = [seed for seed in seeds if seed != TRIAL_SEED]
+    assert None not in seeds and len(set(seeds)) == len(seeds) > 3 * 80
 
 
 def test_each_episode_has_its_own_weights_and_keeps_them():
@@ -226,4 +227,4 @@ def test_a_wrapper_that_carries_state_is_named_as_an_assumption(tmp_path, capsys
         pb_update_freq=0,
     )
     assert "one seed gave two different episodes" in read_json(tmp_path / "certificate.json")["statement"]
-    assert "warning: one seed" in capsys.readouterr().out
+    assert "warning: one seed" in capsys.readouterr().err

@@ -11,11 +11,23 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import DISCRETE, OFF_POLICY, PB_SAC, SCRIPTS, TOY, call, each, finish, load, snapshot, start, train
-from toy_envs import Constant, Pick, Reach
+from toy_envs import TRIAL_SEED, Constant, Pick, Reach
+
+SHARED = Reach()
 
 
 def cases(scripts, *table):
     return [pytest.param(script, *row, id=f"{script}-{row[-1]}") for script in scripts for row in table]
+
+
+class Legacy(Constant):
+    def reset(self, *, seed=None, options=None):
+        np.random.RandomState(seed)
+
+
+def drawn_when_built():
+    bonus = np.random.random()
+    return gym.wrappers.TransformReward(Pick(), lambda reward: reward + bonus)
 
 
 def with_spaces(**attributes):
@@ -42,6 +54,8 @@ def with_spaces(**attributes):
         (with_spaces(action_space=spaces.Box(-np.inf, np.inf, (2,))), "finite bounds"),
         (with_spaces(action_space=spaces.MultiDiscrete([2, 2])), "are not supported"),
         (with_spaces(observation_space=spaces.Text(5)), "is not supported"),
+        (dict(env_fn=Reach, env_kwargs={"a": 1}), "pass them inside env_fn"),
+        (dict(env_fn=lambda: gym.make("CartPole-v1"), max_episode_steps=900), "ends episodes at 500"),
     )
     + cases(
         OFF_POLICY,
@@ -57,6 +71,9 @@ def with_spaces(**attributes):
         (dict(threshold=1), "--threshold needs a floor"),
     )
     + cases(DISCRETE, (with_spaces(observation_space=spaces.Discrete(10**12)), "Learning a table of"))
+    + cases(["sac_baseline"], (dict(env_fn=Legacy), "draw from self.np_random"))
+    + cases(["pb_sac_continuous", "ppo_baseline"], (dict(env_fn=lambda env=SHARED: env), "same environment twice"))
+    + cases(["pb_sac_discrete"], (dict(env_fn=drawn_when_built), "two copies of the environment gave different"))
     + cases(["pb_sac_continuous"], (dict(env_id="CartPole-v1"), "use pb_sac_discrete.py"))
     + cases(["pb_sac_discrete"], (dict(env_id="Pendulum-v1"), "use pb_sac_continuous.py"))
     + cases(["dqn_baseline"], (dict(env_id="Pendulum-v1"), "use sac_baseline.py"))
@@ -88,7 +105,7 @@ def breaking(script, damage, at=250):
         steps = 0
 
         def step(self, action):
-            self.steps += 1
+            self.steps += self.np_random_seed != TRIAL_SEED
             result = list(super().step(action))
             return damage(*result) if self is made[0] and self.steps == at else result
 
@@ -136,29 +153,33 @@ def test_an_exception_from_the_environment_keeps_its_traceback_and_names_the_ste
         train("sac_baseline", tmp_path, **breaking("sac_baseline", lambda *_: 1 / 0))
 
 
-def in_workers(trouble):
-    def env_fn():
-        env = gym.make("toy_envs:Reach-v0")
-        return trouble(env) if sys.argv[0] == "-c" else env
+def paying(change):
+    """Changes the rewards, except in the trial episode at start-up."""
+    return lambda env: gym.wrappers.TransformReward(env, lambda r: r if env.np_random_seed == TRIAL_SEED else change(r))
 
-    return dict(env_fn=env_fn, pb_workers=1)
+
+def die_and_leave_the_pipe_open(reward):
+    if os.fork():
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.read(0, 1)  # until the trainer gives up on this worker
+    os._exit(0)
 
 
 @pytest.mark.parametrize(
     ("trouble", "code", "message"),
     [
         (lambda env: 1 / 0, 2, "--pb-workers 0"),
-        (
-            lambda env: gym.wrappers.TransformReward(env, lambda r: os.kill(os.getpid(), signal.SIGKILL)),
-            1,
-            "worker died",
-        ),
-        (lambda env: gym.wrappers.TransformReward(env, lambda r: 1 / 0), 1, "ZeroDivisionError"),
-        (lambda env: gym.wrappers.TransformReward(env, lambda r: math.nan), 1, "nan (step 1 of the test episode"),
+        (lambda env: gym.wrappers.TransformReward(env, lambda r: r + 1), 2, "a worker's environment is not the same"),
+        (paying(die_and_leave_the_pipe_open), 1, "worker died"),
+        (paying(lambda r: 1 / 0), 1, "ZeroDivisionError"),
+        (paying(lambda r: math.nan), 1, "nan (step 1 of the test episode"),
     ],
 )
 def test_trouble_in_a_worker_is_an_error_and_not_a_hang(trouble, code, message, tmp_path, capsys):
-    train("pb_sac_continuous", tmp_path / "run", code=code, **in_workers(trouble))
+    def env_fn():
+        return trouble(Reach()) if sys.argv[0] == "-c" else Reach()
+
+    train("pb_sac_continuous", tmp_path / "run", env_fn, code=code, pb_workers=1)
     assert message in capsys.readouterr().err and not (tmp_path / "run" / "certificate.json").exists()
     assert (tmp_path / "run").exists() == (code == 1)
 

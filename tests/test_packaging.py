@@ -40,7 +40,8 @@ def test_a_script_copied_alone_trains_on_the_users_environment(script, tmp_path)
     assert all((tmp_path / name / "policy.pt").exists() for name in ("typed", "registered", "wrapped"))
     if script in PB_SAC:
         certificate = read_json(tmp_path / "wrapped" / "certificate.json")
-        assert certificate["env_id"] == "Here-v0" and certificate["mean_return"] > 9  # only the wrapper pays that much
+        assert "Here-v0 as your env_fn builds it" in certificate["statement"]
+        assert certificate["mean_return"] > 9  # only the wrapper pays that much
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("*.py")), ids=lambda path: path.name)

@@ -154,6 +154,8 @@ def test_a_bad_resume_exits_2_and_leaves_the_folder_untouched(script, tmp_path, 
         (rewrite(parts={}), {}, "does not fit"),
         (rewrite(), dict(gamma=0.5), "--gamma is 0.99 in this run"),
         (rewrite(), dict(total_timesteps=50), "can't be made shorter"),
+        (rewrite(), dict(total_episodes=900), "reached 120 for --total-timesteps"),
+        (rewrite(wrappers=["Other"]), {}, "had the wrappers"),
         (rewrite(), dict(env_fn=lambda: None), "without env_fn"),
     ]):  # fmt: skip
         folder = shutil.copytree(source, tmp_path / str(i))

@@ -156,3 +156,12 @@ def test_threads_and_workers_follow_the_cores_allowed(cores, threads, workers, m
     args = pb.set_up(pb.Args(env_id="Pendulum-v1"), None)[0]
     torch.set_num_threads(1)
     assert (args.threads, args.pb_workers) == (threads, workers)
+
+
+def test_lists_as_observations_and_numpy_numbers_as_settings_work_to_the_end(tmp_path):
+    def env_fn():
+        return gym.wrappers.TransformObservation(Reach(), list, None)
+
+    train("sac_baseline", tmp_path, env_fn, q_lr=np.float64(1e-3), seed=np.int64(2))
+    assert call("sac_baseline", env_fn, resume=tmp_path, total_timesteps=450) == 0
+    assert len(load(tmp_path / "policy.pt")["probes"]["observations"]) == 8

@@ -77,7 +77,7 @@ def main(args: Args) -> None:
     policy, saved = certify.load_policy(args.run_dir), certify.read_torch(args.run_dir / "posterior.pt")
     posterior = [torch.nn.utils.parameters_to_vector(saved[part].values()) for part in ("mean", "std")]
     env = certify.env_factory(cycle["env_id"], cycle["env_kwargs"])()
-    play = pb_sac.sample_sepsis if pb_sac.tables_match_step(env) else pb_sac.play_episodes
+    play: Any = pb_sac.sample_sepsis if pb_sac.tables_match_step(env) else pb_sac.play_episodes
     play = play_mujoco if hasattr(env.unwrapped, "do_simulation") else play
     numbers, floor, ratios = range(pb_sac.pilot_size(args.episodes) + args.episodes), cycle["floor"], []
     torch.set_num_threads(1)
@@ -85,8 +85,9 @@ def main(args: Args) -> None:
     for batch in range(args.batches):
         path = args.run_dir / "tightness" / f"cycle-{cycle['cycle']}-episodes-{args.episodes}-batch-{batch}.npy"
         if not path.exists():
-            episodes = play(env, numbers, policy, (cycle["seed"], "tightness", batch), cycle["horizon"], posterior)
-            np.save(data := io.BytesIO(), pb_sac.discounted_returns(*episodes, cycle["gamma"]))
+            key = cycle["seed"], "tightness", batch
+            rewards, lengths = play(env, numbers, policy, key, cycle["horizon"], posterior)
+            np.save(data := io.BytesIO(), pb_sac.discounted_returns(rewards, lengths, cycle["gamma"]))
             pb_sac.write_bytes(path, data.getbuffer())
         pilot, returns = np.split(np.load(path), [-args.episodes])
         method, bound = pb_sac.mean_bound(pilot, returns, floor, args.delta)

@@ -890,16 +890,31 @@ def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, 
     return rewards
 
 
-def replays_alike(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> bool:
-    """Whether one seed gives one episode. If not, something carries over, and episodes may not be independent."""
-    seen: list[Any] = []
+def fingerprint(env: gym.Env, numbers: range, policy: Any, seed: int, horizon: int) -> bytes:
+    """A hash of one episode's observations and rewards, as a job for `Workers`."""
+    digest = hashlib.sha256()
 
     def watched(obs: Any, info: dict[str, Any]) -> Any:
-        seen.append(hash(flatten(env.observation_space, obs).tobytes()))
+        digest.update(flatten(env.observation_space, obs).tobytes())
         return policy(obs, info)
 
-    first, second = play(env, watched, seed, horizon), play(env, watched, seed, horizon)
-    return first == second and seen[: len(first)] == seen[len(first) :]
+    digest.update(np.array(play(env, watched, seed, horizon)).tobytes())
+    return digest.digest()
+
+
+def check_independence(workers: "Workers", trial: Callable[[gym.Env, range], bytes], *others: gym.Env) -> list[str]:
+    """Play one seed twice, then in every copy of the environment. Returns what the certificate has to assume."""
+    first, second = (workers.here(trial, workers.env) for _ in range(2))
+    if first != second:
+        print("warning: one seed gave two episodes. Does a wrapper or the policy carry state?", file=sys.stderr)
+        return ["episodes are independent (although one seed gave two different episodes)"]
+    cure = "Draw all that is random in reset, from self.np_random"
+    if any(workers.here(trial, env) != first for env in others):
+        refuse(f"two copies of the environment gave different episodes for one seed. {cure}.")
+    if any(workers.ask(cloudpickle.dumps(trial), range(0)) != first for _ in workers.processes):
+        cure += "; pass settings as arguments, not in globals; or use 0 workers"
+        refuse(f"a worker's environment is not the same as this one. {cure}.")
+    return []
 
 
 def serve(pipe: Connection, make_env: EnvFn) -> None:
@@ -910,7 +925,7 @@ def serve(pipe: Connection, make_env: EnvFn) -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    os.nice(19)  # training comes first
+    os.nice(10)  # training comes first, but a busy machine must not starve the workers
     torch.set_num_threads(1)
     with make_env() as env:
         while True:
@@ -1075,6 +1090,12 @@ def checked(name: str, space: gym.Space) -> Policy:
     return act
 
 
+def play_trial(env: gym.Env, numbers: range, policy: Policy | str, seed: int, horizon: int) -> bytes:
+    with contextlib.redirect_stdout(sys.stderr):
+        act = checked(policy, env.action_space) if isinstance(policy, str) else policy
+        return fingerprint(SeedsEverything(env), numbers, act, seed_for(seed, "certify", "trial"), horizon)
+
+
 def play_returns(env: gym.Env, numbers: range, policy: Policy | str, seed: int, horizon: int) -> Episodes:
     """Episode i depends on (seed, i) alone, and is none that a training script plays."""
     with contextlib.redirect_stdout(sys.stderr):
@@ -1176,10 +1197,6 @@ def check_fit(policy: Any, saved: dict[str, Any], env: gym.Env, args: Args) -> N
 def gather_episodes(args: Args, policy: Any, env: gym.Env, make_env: EnvFn, facts: Certificate) -> Episodes:
     """Play the pilot and the counted episodes, after a trial that shows faults early."""
     seed, horizon = facts["seed"], facts["horizon"]
-    act = checked(policy, env.action_space) if isinstance(policy, str) else policy
-    if not replays_alike(SeedsEverything(env), act, seed_for(seed, "certify", "trial"), horizon):
-        tell("warning: one seed gave two different episodes. Does a wrapper or the policy carry state?")
-        facts["assumptions"].append("episodes are independent (although one seed gave two different episodes)")
     cores = allowed_cores()
     count = args.workers if args.workers is not None else min(cores, 8) if cores > 1 else 0
     try:
@@ -1187,6 +1204,8 @@ def gather_episodes(args: Args, policy: Any, env: gym.Env, make_env: EnvFn, fact
     except Exception as error:
         refuse(f"the workers could not start ({error}). --workers 0 runs without them.")
     with contextlib.closing(workers):
+        trial = functools.partial(play_trial, policy=policy, seed=seed, horizon=horizon)
+        facts["assumptions"] += check_independence(workers, trial)
         job = functools.partial(play_returns, policy=policy, seed=seed, horizon=horizon)
         workers.start(job, facts["pilot_episodes"] + facts["episodes"])
         episodes = workers.gather(label="testing")

@@ -1050,12 +1050,11 @@ def fingerprint(env: gym.Env, numbers: range, policy: Any, seed: int, horizon: i
     return digest.digest()
 
 
-def check_independence(workers: "Workers", others: list[gym.Env], policy: Any, seed: int, horizon: int) -> list[str]:
+def check_independence(workers: "Workers", trial: Callable[[gym.Env, range], bytes], *others: gym.Env) -> list[str]:
     """Play one seed twice, then in every copy of the environment. Returns what the certificate has to assume."""
-    trial = functools.partial(fingerprint, policy=policy, seed=seed_for(seed, "replay"), horizon=horizon)
     first, second = (workers.here(trial, workers.env) for _ in range(2))
     if first != second:
-        print("warning: one seed gave two episodes. Does a wrapper carry state, or ignore the seed?", file=sys.stderr)
+        print("warning: one seed gave two episodes. Does a wrapper or the policy carry state?", file=sys.stderr)
         return ["episodes are independent (although one seed gave two different episodes)"]
     cure = "Draw all that is random in reset, from self.np_random"
     if any(workers.here(trial, env) != first for env in others):
@@ -1074,7 +1073,7 @@ def serve(pipe: Connection, make_env: EnvFn) -> None:
         os._exit(0)
 
     threading.Thread(target=end_with_parent, daemon=True).start()
-    os.nice(19)  # training comes first
+    os.nice(10)  # training comes first, but a busy machine must not starve the workers
     torch.set_num_threads(1)
     with make_env() as env:
         while True:
@@ -1236,8 +1235,10 @@ class PacBayes:
         with contextlib.ExitStack() as stack:
             stack.callback(self.workers.close)
             try:
-                policy = frozen(agent.policy)
-                self.assumptions = check_independence(self.workers, [env], policy, args.seed, args.max_episode_steps)
+                episode = dict(
+                    policy=frozen(agent.policy), seed=seed_for(args.seed, "replay"), horizon=args.max_episode_steps
+                )
+                self.assumptions = check_independence(self.workers, functools.partial(fingerprint, **episode), env)
             except RunError as error:
                 print(f"error: in a trial before training, {error}.", file=sys.stderr)
                 raise SystemExit(1) from None

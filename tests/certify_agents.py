@@ -1,5 +1,6 @@
 """Policies as users write them, and environments that only the tests of certify.py need."""
 
+import os
 import random
 
 import gymnasium as gym
@@ -77,3 +78,10 @@ class Paying(toy_envs.Reach):
 
 for name, env in {"Nested": Nested, "Paying": Paying}.items():
     gym.register(f"{name}-v0", env, max_episode_steps=5, disable_env_checker=True)
+
+
+gym.register(
+    "Drawn-v0",
+    lambda: gym.wrappers.TransformReward(toy_envs.Reach(), lambda reward: reward + os.getpid()),
+    max_episode_steps=5,
+)

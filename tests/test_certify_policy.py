@@ -200,3 +200,8 @@ def test_the_sample_of_a_learned_policy_runs_on_sepsis_with_the_published_floor(
         "clopper-pearson",
     )
     assert "the environment's Discrete(4, start=-2)" in run.refusal("policy", FIXTURES, "--env-id", PICK)
+
+
+def test_a_worker_whose_environment_differs_is_refused(run):
+    words = function("dice", "certify_agents:Drawn-v0")
+    assert "a worker's environment is not the same" in run.refusal(*words, "--workers", 1)

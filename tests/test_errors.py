@@ -26,7 +26,7 @@ class Legacy(Constant):
 
 
 def drawn_when_built():
-    bonus = np.random.random()
+    bonus = np.random.default_rng().random()
     return gym.wrappers.TransformReward(Pick(), lambda reward: reward + bonus)
 
 

@@ -75,5 +75,5 @@ def test_pb_sac_beats_the_clinicians_and_its_certificate_is_true(tmp_path):
 def test_the_baselines_beat_the_clinicians_without_reading_the_tables(script, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr(type(sepsis_value.sepsis()), "dynamics")
-        assert call(script, env_id=ENV_ID, total_episodes=10_000, run_dir=str(tmp_path)) == 0
+        assert call(script, env_id=ENV_ID, total_episodes=20_000, run_dir=str(tmp_path)) == 0
     assert true_value(saved_probabilities(tmp_path)) > 0.81

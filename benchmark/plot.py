@@ -1,0 +1,171 @@
+"""Figures and a table from run folders, finished or not.
+
+    python benchmark/plot.py runs/paper --out figures
+
+Writes bounds.png, returns.png, mixing.png and results.md. Runs are grouped by environment and --exp-name.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import math
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.stats
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmark.sepsis_value import saved_probabilities, true_value
+
+RETURN = "charts/episodic_return"
+
+
+@dataclasses.dataclass
+class Record:
+    folder: Path
+    config: dict[str, Any]
+    rows: list[dict[str, Any]]
+
+    def series(self, metric: str) -> np.ndarray:
+        """(2, n): the steps and the values, NaN where a bound was withheld."""
+        pairs = sorted((row["global_step"], row[metric]) for row in self.rows if metric in row)
+        return np.array(pairs, dtype=float).reshape(-1, 2).T
+
+
+Groups = dict[str, dict[str, list[Record]]]  # by environment, then by experiment
+
+
+def read_runs(roots: list[Path]) -> Groups:
+    groups: Groups = {}
+    for folder in sorted({path.resolve().parent for root in roots for path in root.rglob("metrics.jsonl")}):
+        try:
+            config = json.loads((folder / "config.json").read_text())
+            lines = (folder / "metrics.jsonl").read_text().split("\n")[:-1]  # the last may be half written
+            record = Record(folder, config, [json.loads(line) for line in lines if line.strip()])
+            if record.series(RETURN).size:
+                groups.setdefault(config["env_id"], {}).setdefault(config["exp_name"], []).append(record)
+            else:
+                print(f"left out {folder}: it has finished no episode yet")
+        except (OSError, ValueError, KeyError) as error:
+            print(f"left out {folder}: {error!r}")
+    return groups
+
+
+def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) -> None:
+    """The mean across seeds with Student's 95% interval, as far as the shortest run goes."""
+    steps = min(curves, key=lambda curve: curve[0, -1])[0]
+    values = np.array([np.interp(steps, *curve) for curve in curves])
+    (line,) = axes.plot(steps, values.mean(0), label=label, marker="." if len(steps) < 20 else None, **style)
+    if len(curves) > 1:
+        half = scipy.stats.t.ppf(0.975, len(curves) - 1) * scipy.stats.sem(values)
+        axes.fill_between(steps, values.mean(0) - half, values.mean(0) + half, color=line.get_color(), alpha=0.2, lw=0)
+    axes.set_xlabel("training steps")
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+
+
+def binned(curve: np.ndarray, bins: int = 40) -> np.ndarray:
+    return np.array([part.mean(1) for part in np.array_split(curve, min(bins, curve.shape[1]), axis=1)]).T
+
+
+def draw_returns(axes: Axes, experiments: dict[str, list[Record]]) -> None:
+    for name, records in experiments.items():
+        draw_mean(axes, [binned(record.series(RETURN)) for record in records], f"{name} (n = {len(records)})")
+    axes.set_ylabel("return in training")
+
+
+def draw_bounds(axes: Axes, records: list[Record]) -> None:
+    for metric, label, style in (
+        ("pac_bayes/q_value", "critic's Q", ":"),
+        ("pac_bayes/empirical_return", "mean return", "--"),
+        ("certificate/lower_bound", "certificate", "-"),
+        ("pac_bayes/paper_bound", "paper's bound (Eq. 9)", "-"),
+    ):
+        draw_mean(axes, [record.series(metric) for record in records], label, linestyle=style)
+    axes.set_ylabel(f"discounted return over {records[0].config['pb_horizon']} steps")
+
+
+def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:
+    for name, records in cycles.items():
+        tau, gap, width = (
+            np.concatenate([record.series(f"pac_bayes/{metric}")[1] for record in records])
+            for metric in ("mixing_time", "uncertainty_term", "r_max")
+        )
+        axes.loglog(tau, gap / width, ".", label=name)
+    axes.set(xlabel="estimated mixing time", ylabel="mean less paper's bound, over R")
+
+
+def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], None], note: str) -> None:
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure((max(4.6 * columns, 6.5), 3.6 * rows + 0.3), layout="constrained")
+    for place, (title, content) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place)
+        draw(axes, content)
+        axes.set_title(title, parse_math=False)
+        axes.grid(alpha=0.3)
+        for text in axes.legend(fontsize="small").get_texts():
+            text.set_parse_math(False)
+    figure.supxlabel(note, fontsize="small")
+    figure.savefig(path, dpi=110)
+    print(path)
+
+
+def spread(values: list[float]) -> str:
+    if len(values) < 2:
+        return "".join(f"{value:.5g}" for value in values)
+    return f"{np.median(values):.5g} ({min(values):.5g} to {max(values):.5g})"
+
+
+def results_table(groups: Groups) -> str:
+    lines = ["| Environment | Experiment | Runs (finished) | Steps | Recent return | Certificate | True value |"]
+    lines.append("|---" * 7 + "|")
+    for env_id, experiments in groups.items():
+        for name, records in experiments.items():
+            finished = [record for record in records if (record.folder / "policy.pt").exists()]
+            curves = [record.series(RETURN) for record in records]
+            recent = [curve[1, curve[0] >= 0.9 * curve[0, -1]].mean() for curve in curves]
+            bounds = [bound for record in finished for bound in record.series("final/lower_bound")[1, -1:]]
+            exact = []
+            for record in finished:
+                with contextlib.suppress(ValueError):  # only ICU-Sepsis has exact values
+                    exact.append(true_value(saved_probabilities(record.folder)))
+            steps = f"{np.median([curve[0, -1] for curve in curves]):,.0f}"
+            cells = env_id, name, f"{len(records)} ({len(finished)})", steps, *map(spread, (recent, bounds, exact))
+            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
+    return "\n".join(lines) + "\n\nMedian (range) across runs. Recent: the last tenth of training.\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders that hold them")
+    parser.add_argument("--out", type=Path, default=Path("figures"))
+    args = parser.parse_args()
+    if not (groups := read_runs(args.runs)):
+        parser.error(f"no run with a finished episode is in {', '.join(map(str, args.runs))}")
+    args.out.mkdir(parents=True, exist_ok=True)
+    save_panels(args.out / "returns.png", groups, draw_returns, "Bands: 95% intervals across seeds.")
+    cycles = {
+        f"{env_id}: {name}": cycled
+        for env_id, experiments in groups.items()
+        for name, records in experiments.items()
+        if (cycled := [record for record in records if record.series("pac_bayes/paper_bound").size])
+    }
+    if cycles:
+        note = "Q looks further ahead than the bounds do and may hold an entropy bonus, so they are not bounds on it."
+        save_panels(args.out / "bounds.png", cycles, draw_bounds, note)
+        note = "A point for each cycle. Eq. 9 makes the gap grow with the square root of the mixing time."
+        save_panels(args.out / "mixing.png", {"Mixing time and the paper's bound": cycles}, draw_mixing, note)
+    (args.out / "results.md").write_text(table := results_table(groups))
+    print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,17 @@
+"""Short versions of Gymnasium's standard tasks, with no setting but the length."""
+
+import numpy as np
+import pytest
+from helpers import DISCRETE, call, column, each
+
+# Environment: steps, and a return that is far above random play's (22, 0.01 and -200 with Taxi's mask).
+TASKS = {"CartPole-v1": (8_000, 80), "FrozenLake-v1": (80_000, 0.3), "Taxi-v4": (120_000, -100)}
+
+
+@each(DISCRETE)
+@pytest.mark.parametrize("env_id", TASKS)
+def test_the_defaults_learn(script, env_id, tmp_path):
+    steps, enough = TASKS[env_id]
+    short = dict(pb_trajectories=20, cert_episodes=20, pb_workers=0) if script == "pb_sac_discrete" else {}
+    assert call(script, env_id=env_id, total_timesteps=steps, run_dir=str(tmp_path), **short) == 0
+    assert np.mean(column(tmp_path, "charts/episodic_return")[-5:]) > enough

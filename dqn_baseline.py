@@ -402,6 +402,13 @@ class DiscretePolicy:
         return self.decide(*self.observe(obs, info))
 
 
+def check_first_mask(policy: DiscretePolicy, env: gym.Env) -> None:
+    try:
+        policy.allowed(env.reset(seed=0)[1] if policy.action_mask else {})
+    except RunError as error:
+        refuse(f"{error}. Correct the environment, or give --no-action-mask.")
+
+
 def frozen(policy: Any) -> Any:
     """A copy of a policy on the CPU, which training no longer changes."""
     twin = copy.copy(policy)
@@ -519,6 +526,7 @@ class DQN:
         self.args, self.q = args, (Table(env, args.q_init) if kind_of(env) == "table" else mlp(*sizes)).to(device)
         self.target = copy.deepcopy(self.q).requires_grad_(False)
         self.policy = DiscretePolicy(self.q, env.observation_space, env.action_space, args.action_mask)
+        check_first_mask(self.policy, env)
         self.target_weights: list[Tensor] = list(self.target.parameters())
         self.optimizer = Adam(self.q.parameters(), args.learning_rate)
         self.rng = np.random.default_rng(seed_for(args.seed, "agent"))
@@ -737,6 +745,7 @@ class Run:
     def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
         self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
         self.dir, self.parts = Path(str(args.run_dir)), agent.parts() | parts | {"losses": agent.losses}
+        self.wrappers = wrapper_names(env)  # before the video recorder is added
         self.step = self.episodes = self.last_row = self.signal = 0
         self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
         self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
@@ -757,19 +766,15 @@ class Run:
             for name in self.LOGS:  # rows written after the checkpoint will be written again
                 if (path := self.dir / name).exists():
                     os.truncate(path, min(path.stat().st_size, log_sizes.get(name, 0)))
-            self.first_step, self.started, self.shown = (
-                self.step,
-                time.time(),
-                (time.time(), self.step, self.progress()),
-            )
+            self.first_step, self.started = self.step, time.time()
+            self.shown = self.started, self.step, self.progress()
             if threading.current_thread() is threading.main_thread():
                 for number in signal.SIGINT, signal.SIGTERM:
                     stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
             try:
                 self.checkpoint()
-                write_json(
-                    self.dir / "config.json", settings_of(self.args) | {"script": SCRIPT, "versions": versions()}
-                )
+                config = settings_of(self.args) | {"script": SCRIPT, "versions": versions()}
+                write_json(self.dir / "config.json", config)
             except OSError as error:
                 raise SystemExit(f"error: can't write to {self.dir}: {error}.") from None
             if self.args.capture_video:
@@ -829,8 +834,9 @@ class Run:
                 self.bar.set_description_str(text)
 
     def say(self, text: str) -> None:
-        tqdm.write(text)
-        sys.stdout.flush()
+        with contextlib.suppress(BrokenPipeError):  # Ctrl-C also ends a `tee`, and the checkpoint is still to come
+            tqdm.write(text)
+            sys.stdout.flush()
 
     def end_episode(self, episode_return: float, length: int) -> None:
         self.episodes += 1
@@ -870,8 +876,7 @@ class Run:
         command = shlex.join([*program, "--resume", str(self.dir)])
         if not self.args.typed:
             command = f"main(Args(resume={str(self.dir)!r}){', env_fn' if self.args.from_env_fn else ''})"
-        with contextlib.suppress(OSError):  # Ctrl-C also ends the reader of a pipe
-            self.say(f"Stopped at step {self.step:,}. To go on: {command}")
+        self.say(f"Stopped at step {self.step:,}. To go on: {command}")
         raise SystemExit(128 + self.signal)
 
     def check_finite(self) -> None:
@@ -888,7 +893,7 @@ class Run:
                 os.fsync(file.fileno())
         content = dict(
             script=SCRIPT,
-            wrappers=wrapper_names(self.env),
+            wrappers=self.wrappers,
             args=settings_of(self.args),
             run={name: getattr(self, name) for name in self.SAVED},
             parts={name: state_of(part) for name, part in self.parts.items()},
@@ -915,14 +920,12 @@ class Run:
             torch.set_rng_state(content["torch_rng"])
         except (KeyError, RuntimeError, ValueError):
             refuse(f"the checkpoint in {self.dir} does not fit this script and environment: was either edited?")
-        if content["wrappers"] != wrapper_names(self.env):
+        if content["wrappers"] != self.wrappers:
             refuse(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
         done, new, old = dict(total_timesteps=self.step, total_episodes=self.episodes), vars(self.args), content["args"]
         for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
             if new[name] and (count > new[name] or count == new[name] == old[name]):
-                refuse(
-                    f"the run has reached {count:,} for {flag(name)}: give more than that. It can't be made shorter."
-                )
+                refuse(f"the run has reached {count:,} for {flag(name)}, and can't be made shorter: give more.")
         return content["log_sizes"]
 
     def save_policy(self, env: gym.Env) -> None:
@@ -1040,6 +1043,7 @@ def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torc
 
     if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     try:
         env, make_env = open_env(args, env_fn)
     except Exception as error:
@@ -1065,9 +1069,8 @@ def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torc
         check_video(env)
     if args.total_timesteps <= getattr(args, "learning_starts", 0):
         print("warning: the run ends before --learning-starts, so nothing will be learned.")
-    args.run_dir = (
-        args.run_dir or f"runs/{file_name(f'{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 10**6}')}"
-    )
+    milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
+    args.run_dir = args.run_dir or "runs/" + file_name(f"{args.env_id}__{args.exp_name}__{args.seed}__{milliseconds}")
 
     random.seed(args.seed)
     np.random.seed(args.seed)

@@ -74,6 +74,7 @@ def with_spaces(**attributes):
     + cases(["sac_baseline"], (dict(env_fn=Legacy), "draw from self.np_random"))
     + cases(["pb_sac_continuous", "ppo_baseline"], (dict(env_fn=lambda env=SHARED: env), "same environment twice"))
     + cases(["pb_sac_discrete"], (dict(env_fn=drawn_when_built), "two copies of the environment gave different"))
+    + cases(DISCRETE, (with_spaces(reset=lambda **_: (0, {"action_mask": [1]})), "give --no-action-mask"))
     + cases(["pb_sac_continuous"], (dict(env_id="CartPole-v1"), "use pb_sac_discrete.py"))
     + cases(["pb_sac_discrete"], (dict(env_id="Pendulum-v1"), "use pb_sac_continuous.py"))
     + cases(["dqn_baseline"], (dict(env_id="Pendulum-v1"), "use sac_baseline.py"))

@@ -10,7 +10,7 @@ from unittest import mock
 import imageio.v3 as imageio
 import pytest
 import torch
-from helpers import PB_SAC, SCRIPTS, each, finish, flags, read_json, rows, settings, start, train, weights
+from helpers import PB_SAC, SCRIPTS, call, each, finish, flags, read_json, rows, settings, start, train, weights
 from wandb.proto.wandb_internal_pb2 import Record
 
 
@@ -107,3 +107,9 @@ def test_videos_are_made_without_a_screen_and_change_nothing(script, env_id, tmp
     ]
     assert len(uploaded) == len(videos)
     assert torch.equal(weights(tmp_path / "run"), weights(train(script, tmp_path / "plain", **changes)))
+
+
+def test_a_run_with_videos_can_be_resumed_and_keeps_the_earlier_ones(tmp_path):
+    train("dqn_baseline", tmp_path, env_id="CartPole-v1", capture_video=True, total_timesteps=4)
+    assert call("dqn_baseline", resume=str(tmp_path), total_timesteps=8) == 0
+    assert {path.stem for path in tmp_path.glob("videos/*")} == {"from-step-0-episode-0", "from-step-4-episode-0"}

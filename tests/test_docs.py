@@ -1,0 +1,34 @@
+"""The manual names only flags and pages that exist, and explains every metric."""
+
+import re
+
+import pytest
+from helpers import ROOT, SCRIPTS, each, rows
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def flags_of(paths):
+    """The fields of dataclasses and the options of argparse, as they are typed."""
+    source = "\n".join(path.read_text() for path in paths)
+    names = [name.replace("_", "-") for name in re.findall(r"^    (\w+): .*\n    \"\"\"", source, re.MULTILINE)]
+    return {"help", *names, *(f"no-{name}" for name in names), *re.findall(r'add_argument\("--([\w-]+)', source)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_flags_and_links_exist(page):
+    text = page.read_text()
+    assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= flags_of(
+        [*ROOT.glob("*.py"), *ROOT.glob("benchmark/*.py")]
+    )
+    for command in re.findall(r"^python (\S+\.py .*)", text, re.MULTILINE):
+        scripts = [ROOT / name for name in re.findall(r"\S+\.py\b", command)]
+        shared = [ROOT / "certify.py"] if scripts[0].name == "improve_offline.py" else []
+        assert set(re.findall(r" --([\w-]+)", command)) <= flags_of(scripts + shared), command
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
+
+
+@each(SCRIPTS)
+def test_every_metric_is_explained(script):
+    metrics = {name for row in rows(ROOT / "tests" / "fixtures" / "format1" / script) for name in row} - {"global_step"}
+    assert metrics and metrics <= set(re.findall(r"`([\w/]+)`", (ROOT / "docs" / "algorithms.md").read_text()))

@@ -178,7 +178,7 @@ class Args:
     pb_reward_range: Auto[Literal["width", "max"]] = AUTO
     """R in Eq. 9: the width of all rewards seen, or the largest training reward as in the paper"""
     pb_workers: Auto[int] = AUTO
-    """rollout processes: one for each core allowed, at most 8; 0 plays in the training process"""
+    """rollout processes: one for each core allowed, at most 8, and one on ICU-Sepsis; 0 plays in the training process"""
     delta: float = 0.05
     """the chance that a certificate is wrong"""
     cert_episodes: Auto[int] = AUTO
@@ -229,6 +229,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
         buffer_size=5_000_000, gamma=1.0, batch_size=8_192, update_frequency=1_024, tau=0.08, policy_lr=0.3, q_lr=3e-3,
         alpha=0.01, alpha_decay=0.4, backup_entropy=False,
+        pb_workers=1,  # a cycle from the tables is one short job
     ),
     "paper": PAPER | dict(pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max"),
 }  # fmt: skip

@@ -178,7 +178,7 @@ class Args:
     pb_reward_range: Auto[Literal["width", "max"]] = AUTO
     """R in Eq. 9: the width of all rewards seen, or the largest training reward as in the paper"""
     pb_workers: Auto[int] = AUTO
-    """rollout processes: one for each core allowed, at most 8, and one on ICU-Sepsis; 0 plays in the training process"""
+    """rollout processes: one for each core allowed, at most 8 (1 on ICU-Sepsis); 0 plays in the training process"""
     delta: float = 0.05
     """the chance that a certificate is wrong"""
     cert_episodes: Auto[int] = AUTO

@@ -4,14 +4,13 @@ import errno
 import math
 import os
 import signal
-import sys
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
 from helpers import DISCRETE, OFF_POLICY, PB_SAC, SCRIPTS, TOY, call, each, finish, load, snapshot, start, train
-from toy_envs import TRIAL_SEED, Constant, Pick, Reach
+from toy_envs import TRIAL_SEED, Constant, Pick, Reach, in_worker
 
 SHARED = Reach()
 
@@ -178,7 +177,7 @@ def die_and_leave_the_pipe_open(reward):
 )
 def test_trouble_in_a_worker_is_an_error_and_not_a_hang(trouble, code, message, tmp_path, capsys):
     def env_fn():
-        return trouble(Reach()) if sys.argv[0] == "-c" else Reach()
+        return trouble(Reach()) if in_worker() else Reach()
 
     train("pb_sac_continuous", tmp_path / "run", env_fn, code=code, pb_workers=1)
     assert message in capsys.readouterr().err and not (tmp_path / "run" / "certificate.json").exists()

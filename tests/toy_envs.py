@@ -12,6 +12,10 @@ from gymnasium.spaces import Box, Discrete
 TRIAL_SEED = 2234846377363472983  # of the episode that PB-SAC plays at start-up with --seed 1
 
 
+def in_worker():
+    return any("serve(pipe" in word for word in sys.orig_argv)
+
+
 class Reach(gym.Env):
     """The observation says where in a lopsided box to aim. Rewards lie in [0, 1]; a random action earns 0.6."""
 
@@ -93,7 +97,7 @@ class Tripwire(gym.Wrapper):
         if self.np_random_seed == TRIAL_SEED:
             return super().step(action)
         self.steps += 1
-        if sys.argv[0] == "-c":  # a worker
+        if in_worker():
             if stall := os.environ.get("STALL"):
                 open(stall, "a").close()
                 time.sleep(600)

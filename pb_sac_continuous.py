@@ -467,39 +467,36 @@ class GaussianActor(ContinuousPolicy):
         return -self.size
 
 
-class TwinLinear(nn.Module):
-    """Two independent linear layers as one batched product: (2, B, inputs) to (2, B, outputs)."""
+class Critic(nn.Module):
+    """A Q-network: (B, O) and (B, A) to (B,). The first layer is split, so that the actor's update computes no
+    gradient for the observations. Weights are stored as (inputs, outputs), which spares the transposes."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, features: int, actions: int, hidden: int) -> None:
         super().__init__()
-        bound = inputs**-0.5  # as nn.Linear
-        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(2, 1, outputs).uniform_(-bound, bound))
 
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        def weights(inputs: int, *shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5))  # as nn.Linear
 
-
-def twin_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        TwinLinear(inputs, hidden),
-        nn.ReLU(inplace=True),
-        TwinLinear(hidden, hidden),
-        nn.ReLU(inplace=True),
-        TwinLinear(hidden, outputs),
-    )
-
-
-class ContinuousCritics(nn.Module):
-    """The twin Q-networks: (B, O) and (B, A) to (2, B)."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__()
-        inputs = gym.spaces.flatdim(env.observation_space) + gym.spaces.flatdim(env.action_space)
-        self.net = twin_mlp(inputs, args.hidden_size, 1)
+        self.w_obs, self.w_action = (weights(features + actions, size, hidden) for size in (features, actions))
+        self.b1 = weights(features + actions, hidden)
+        self.w2, self.b2 = weights(hidden, hidden, hidden), weights(hidden, hidden)
+        self.w3, self.b3 = weights(hidden, hidden), weights(hidden, 1)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.net(torch.cat([obs, action], dim=1).expand(2, -1, -1)).squeeze(2)
+        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action).relu_()
+        x = torch.addmm(self.b2, x, self.w2).relu_()
+        return torch.addmv(self.b3, x, self.w3)
+
+
+class ContinuousCritics(nn.ModuleList):
+    """The twin Q-networks, (2, B). One at a time is faster on a CPU than both in one batched product."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        sizes = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space), args.hidden_size
+        super().__init__(Critic(*sizes) for _ in range(2))
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return torch.stack([critic(obs, action) for critic in self])
 
 
 def frozen(policy: Any) -> Any:
@@ -932,16 +929,37 @@ def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, 
     return rewards
 
 
+def in_numpy(net: nn.Module) -> Callable[[np.ndarray], np.ndarray] | None:
+    """A plain MLP as a function of one input, at a quarter of torch's cost per call. None for any other network."""
+    kinds = [type(layer) for layer in net.modules()]
+    if kinds != [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]:
+        return None
+    layers = [(layer.weight.numpy(), layer.bias) for layer in net.children() if isinstance(layer, nn.Linear)]
+    first, *rest = [(weight, 0 if bias is None else bias.numpy()) for weight, bias in layers]
+
+    def outputs(features: np.ndarray) -> np.ndarray:
+        x = first[0] @ features + first[1]
+        for weight, bias in rest:
+            x = weight @ np.maximum(x, 0) + bias
+        return x
+
+    return outputs
+
+
 def play_episodes(
     env: gym.Env, numbers: range, policy: Any, key: tuple, horizon: int, posterior: Sequence[Tensor] = ()
 ) -> Episodes:
     """Episode i depends on (key, i) alone. Given a posterior's mean and std, each episode draws its own weights."""
     policy, episodes = frozen(policy), []
+    if posterior:
+        theta = as_vector(policy.net)
+        nn.utils.vector_to_parameters(theta, policy.net.parameters())  # the weights are now views of theta
+        policy.outputs = in_numpy(policy.net) or policy.outputs
     for i in numbers:
         if posterior:
             mean, std = posterior
             noise = torch.randn(len(mean), generator=torch.Generator().manual_seed(seed_for(*key, i, "theta")))
-            nn.utils.vector_to_parameters(mean.addcmul(std, noise), policy.net.parameters())
+            torch.addcmul(mean, std, noise, out=theta)
         episodes.append(play(env, policy, seed_for(*key, i), horizon))
     return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
 

@@ -1033,16 +1033,37 @@ def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, 
     return rewards
 
 
+def in_numpy(net: nn.Module) -> Callable[[np.ndarray], np.ndarray] | None:
+    """A plain MLP as a function of one input, at a quarter of torch's cost per call. None for any other network."""
+    kinds = [type(layer) for layer in net.modules()]
+    if kinds != [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]:
+        return None
+    layers = [(layer.weight.numpy(), layer.bias) for layer in net.children() if isinstance(layer, nn.Linear)]
+    first, *rest = [(weight, 0 if bias is None else bias.numpy()) for weight, bias in layers]
+
+    def outputs(features: np.ndarray) -> np.ndarray:
+        x = first[0] @ features + first[1]
+        for weight, bias in rest:
+            x = weight @ np.maximum(x, 0) + bias
+        return x
+
+    return outputs
+
+
 def play_episodes(
     env: gym.Env, numbers: range, policy: Any, key: tuple, horizon: int, posterior: Sequence[Tensor] = ()
 ) -> Episodes:
     """Episode i depends on (key, i) alone. Given a posterior's mean and std, each episode draws its own weights."""
     policy, episodes = frozen(policy), []
+    if posterior:
+        theta = as_vector(policy.net)
+        nn.utils.vector_to_parameters(theta, policy.net.parameters())  # the weights are now views of theta
+        policy.outputs = in_numpy(policy.net) or policy.outputs
     for i in numbers:
         if posterior:
             mean, std = posterior
             noise = torch.randn(len(mean), generator=torch.Generator().manual_seed(seed_for(*key, i, "theta")))
-            nn.utils.vector_to_parameters(mean.addcmul(std, noise), policy.net.parameters())
+            torch.addcmul(mean, std, noise, out=theta)
         episodes.append(play(env, policy, seed_for(*key, i), horizon))
     return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
 

@@ -581,16 +581,36 @@ def twin_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
-class ContinuousCritics(nn.Module):
-    """The twin Q-networks: (B, O) and (B, A) to (2, B)."""
+class Critic(nn.Module):
+    """A Q-network: (B, O) and (B, A) to (B,). The first layer is split, so that the actor's update computes no
+    gradient for the observations. Weights are stored as (inputs, outputs), which spares the transposes."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
+    def __init__(self, features: int, actions: int, hidden: int) -> None:
         super().__init__()
-        inputs = gym.spaces.flatdim(env.observation_space) + gym.spaces.flatdim(env.action_space)
-        self.net = twin_mlp(inputs, args.hidden_size, 1)
+
+        def weights(inputs: int, *shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape).uniform_(-(inputs**-0.5), inputs**-0.5))  # as nn.Linear
+
+        self.w_obs, self.w_action = (weights(features + actions, size, hidden) for size in (features, actions))
+        self.b1 = weights(features + actions, hidden)
+        self.w2, self.b2 = weights(hidden, hidden, hidden), weights(hidden, hidden)
+        self.w3, self.b3 = weights(hidden, hidden), weights(hidden, 1)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.net(torch.cat([obs, action], dim=1).expand(2, -1, -1)).squeeze(2)
+        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action).relu_()
+        x = torch.addmm(self.b2, x, self.w2).relu_()
+        return torch.addmv(self.b3, x, self.w3)
+
+
+class ContinuousCritics(nn.ModuleList):
+    """The twin Q-networks, (2, B). One at a time is faster on a CPU than both in one batched product."""
+
+    def __init__(self, env: gym.Env, args: Args) -> None:
+        sizes = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space), args.hidden_size
+        super().__init__(Critic(*sizes) for _ in range(2))
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        return torch.stack([critic(obs, action) for critic in self])
 
 
 class DiscreteCritics(nn.Module):

@@ -197,6 +197,16 @@ def test_each_episode_has_its_own_weights_and_keeps_them():
     assert torch.equal(pb.as_vector(policy.net), theta)
 
 
+@pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
+def test_a_posterior_sample_acts_as_the_network_with_those_weights_would(activation):
+    policy, other = (pb.GaussianActor(Reach(), pb.Args(hidden_size=8), torch.device("cpu")) for _ in range(2))
+    policy.net[1] = other.net[1] = activation()
+    assert bool(pb.in_numpy(pb.frozen(policy).net)) == (activation is torch.nn.ReLU)
+    theta = pb.as_vector(other.net)
+    sampled, _ = pb.play_episodes(Reach(), range(3), policy, (1,), 5, (theta, 0 * theta))
+    assert sampled == pytest.approx(pb.play_episodes(Reach(), range(3), other, (1,), 5)[0], abs=1e-5)
+
+
 @each(PB_SAC)
 def test_the_papers_preset_plays_the_actor_and_keeps_the_posterior_as_prior(script, tmp_path):
     def distance(folder):

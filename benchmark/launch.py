@@ -15,6 +15,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -60,6 +61,27 @@ class Job:
             share += ["--pb-workers", str(cores if cores > 1 else 0)]
         return [sys.executable, str(ROOT / f"{self.script}.py"), place, str(self.folder), *share, *self.flags]
 
+    def start(self, cores: int, **options: Any) -> subprocess.Popen:
+        self.folder.parent.mkdir(parents=True, exist_ok=True)
+        say(f"started   {self.folder}")
+        with self.beside(".log").open("a") as log:
+            return subprocess.Popen(self.command(cores), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
+
+    def record(self, code: int, stopped: bool) -> bool:
+        """Whether the run is finished. NOT SHOWN (exit code 3) is a result."""
+        if code in (0, 3):
+            self.beside(".done").write_text(shlex.join(self.flags))
+            say(f"finished  {self.folder}")
+        elif stopped:
+            say(f"stopped   {self.folder}")
+        else:
+            say(f"FAILED    {self.folder} (exit code {code}); see {self.beside('.log')}")
+        return code in (0, 3)
+
+
+def say(line: str) -> None:
+    print(f"{line}\n", end="", flush=True)  # in one write, as threads share the output
+
 
 def flags_for(script: str, words: list[str]) -> dict[int, str]:
     """The words, by position, that are flags of this script or their values."""
@@ -104,22 +126,11 @@ def run_all(jobs: list[Job], parallel: int) -> int:
             process.send_signal(number)
 
     def run(job: Job) -> bool:
-        """False if it failed. NOT SHOWN (exit code 3) is a result."""
         if stops or job.finished():
             return True
-        job.folder.parent.mkdir(parents=True, exist_ok=True)
-        print(f"started   {job.folder}", flush=True)
-        with job.beside(".log").open("a") as log:
-            command = job.command(max(allowed_cores() // parallel, 1))
-            # In its own group, so that Ctrl-C reaches it once, through us: a second signal would skip the checkpoint.
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, process_group=0)
-        running.append(process)
-        if (code := process.wait()) in (0, 3):
-            job.beside(".done").write_text(shlex.join(job.flags))
-            print(f"finished  {job.folder}", flush=True)
-        elif not stops:
-            print(f"FAILED    {job.folder} (exit code {code}); see {job.beside('.log')}", flush=True)
-        return code in (0, 3)
+        # In its own group, so that Ctrl-C reaches it once, through us: a second signal would skip the checkpoint.
+        running.append(process := job.start(max(allowed_cores() // parallel, 1), process_group=0))
+        return job.record(process.wait(), stopped=bool(stops))
 
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         signal.signal(number, lambda number, frame: stop(signal.SIGTERM if number == signal.SIGHUP else number, frame))
@@ -129,32 +140,32 @@ def run_all(jobs: list[Job], parallel: int) -> int:
     return 128 + stops[0] if stops else int(bool(failed))
 
 
-def main() -> int:
+def parse(words: list[str], description: str | None) -> tuple[argparse.Namespace, list[Job]]:
     formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=formatter, allow_abbrev=False)
+    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--envs", nargs="+", help="instead of the suite's own")
     parser.add_argument("--variants", nargs="+", help="only these of the suite's algorithms or ablations")
-    parser.add_argument("--jobs", type=int, default=1, help="runs at a time; they share the cores allowed")
+    parser.add_argument("--jobs", type=int, help="runs at a time: by default 1, or under Slurm all")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"), help="where the run folders go")
     parser.add_argument("--list", action="store_true", help="print the commands, and run nothing")
-    args, passed = parser.parse_known_args()
-    if args.jobs < 1:
+    args, passed = parser.parse_known_args(words)
+    if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
-    if taken := {word.partition("=")[0] for word in passed} & {
-        "--seed",
-        "--env-id",
-        "--exp-name",
-        "--run-dir",
-        "--resume",
-    }:
+    ours = {"--seed", "--env-id", "--exp-name", "--run-dir", "--resume"}
+    if taken := {word.partition("=")[0] for word in passed} & ours:
         parser.error(f"the launcher sets {', '.join(taken)} itself: use --seeds, --envs and --out")
     jobs = plan(args, passed, parser)
     if args.list:
-        print("\n".join(shlex.join(job.command(max(allowed_cores() // args.jobs, 1))) for job in jobs))
-        return 0
-    return run_all(jobs, args.jobs)
+        print("\n".join(shlex.join(job.command(max(allowed_cores() // (args.jobs or 1), 1))) for job in jobs))
+        parser.exit()
+    return args, jobs
+
+
+def main() -> int:
+    args, jobs = parse(sys.argv[1:], __doc__)
+    return run_all(jobs, args.jobs or 1)
 
 
 if __name__ == "__main__":

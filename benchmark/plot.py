@@ -2,13 +2,11 @@
 
     python benchmark/plot.py runs/paper --out figures
 
-Writes bounds.png, returns.png, mixing.png and results.md. Runs are grouped by environment and --exp-name.
+Writes bounds.png, returns.png, mixing.png, results.md, and runs.jsonl, a small file from which all of them rebuild.
+Runs are grouped by environment and --exp-name.
 """
 
 import argparse
-import contextlib
-import dataclasses
-import json
 import math
 import sys
 from collections.abc import Callable
@@ -19,44 +17,13 @@ import numpy as np
 import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmark.sepsis_value import saved_probabilities, true_value
-
-RETURN = "charts/episodic_return"
-
-
-@dataclasses.dataclass
-class Record:
-    folder: Path
-    config: dict[str, Any]
-    rows: list[dict[str, Any]]
-
-    def series(self, metric: str) -> np.ndarray:
-        """(2, n): the steps and the values, NaN where a bound was withheld."""
-        pairs = sorted((row["global_step"], row[metric]) for row in self.rows if metric in row)
-        return np.array(pairs, dtype=float).reshape(-1, 2).T
-
+from benchmark.records import RETURN, Record, read_records, write_records
 
 Groups = dict[str, dict[str, list[Record]]]  # by environment, then by experiment
-
-
-def read_runs(roots: list[Path]) -> Groups:
-    groups: Groups = {}
-    for folder in sorted({path.resolve().parent for root in roots for path in root.rglob("metrics.jsonl")}):
-        try:
-            config = json.loads((folder / "config.json").read_text())
-            lines = (folder / "metrics.jsonl").read_text().split("\n")[:-1]  # the last may be half written
-            record = Record(folder, config, [json.loads(line) for line in lines if line.strip()])
-            if record.series(RETURN).size:
-                groups.setdefault(config["env_id"], {}).setdefault(config["exp_name"], []).append(record)
-            else:
-                print(f"left out {folder}: it has finished no episode yet")
-        except (OSError, ValueError, KeyError) as error:
-            print(f"left out {folder}: {error!r}")
-    return groups
 
 
 def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) -> None:
@@ -71,13 +38,9 @@ def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) ->
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def binned(curve: np.ndarray, bins: int = 40) -> np.ndarray:
-    return np.array([part.mean(1) for part in np.array_split(curve, min(bins, curve.shape[1]), axis=1)]).T
-
-
 def draw_returns(axes: Axes, experiments: dict[str, list[Record]]) -> None:
     for name, records in experiments.items():
-        draw_mean(axes, [binned(record.series(RETURN)) for record in records], f"{name} (n = {len(records)})")
+        draw_mean(axes, [record.series(RETURN) for record in records], f"{name} (n = {len(records)})")
     axes.set_ylabel("return in training")
 
 
@@ -89,7 +52,7 @@ def draw_bounds(axes: Axes, records: list[Record]) -> None:
         ("pac_bayes/paper_bound", "paper's bound (Eq. 9)", "-"),
     ):
         draw_mean(axes, [record.series(metric) for record in records], label, linestyle=style)
-    axes.set_ylabel(f"discounted return over {records[0].config['pb_horizon']} steps")
+    axes.set_ylabel(f"discounted return over {records[0].horizon} steps")
 
 
 def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:
@@ -100,6 +63,10 @@ def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:
         )
         axes.loglog(tau, gap / width, ".", label=name)
     axes.set(xlabel="estimated mixing time", ylabel="mean less paper's bound, over R")
+    for axis in axes.xaxis, axes.yaxis:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(NullFormatter())
 
 
 def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], None], note: str) -> None:
@@ -118,7 +85,8 @@ def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], 
     print(path)
 
 
-def spread(values: list[float]) -> str:
+def spread(found: list[float | None]) -> str:
+    values = [value for value in found if value is not None]
     if len(values) < 2:
         return "".join(f"{value:.5g}" for value in values)
     return f"{np.median(values):.5g} ({min(values):.5g} to {max(values):.5g})"
@@ -129,28 +97,28 @@ def results_table(groups: Groups) -> str:
     lines.append("|---" * 7 + "|")
     for env_id, experiments in groups.items():
         for name, records in experiments.items():
-            finished = [record for record in records if (record.folder / "policy.pt").exists()]
-            curves = [record.series(RETURN) for record in records]
-            recent = [curve[1, curve[0] >= 0.9 * curve[0, -1]].mean() for curve in curves]
-            bounds = [bound for record in finished for bound in record.series("final/lower_bound")[1, -1:]]
-            exact = []
-            for record in finished:
-                with contextlib.suppress(ValueError):  # only ICU-Sepsis has exact values
-                    exact.append(true_value(saved_probabilities(record.folder)))
-            steps = f"{np.median([curve[0, -1] for curve in curves]):,.0f}"
-            cells = env_id, name, f"{len(records)} ({len(finished)})", steps, *map(spread, (recent, bounds, exact))
+            cells = [env_id, name, f"{len(records)} ({sum(record.finished for record in records)})"]
+            cells.append(f"{np.median([record.steps for record in records]):,.0f}")
+            for figure in "recent_return", "certificate", "true_value":
+                cells.append(spread([getattr(record, figure) for record in records]))
             lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
     return "\n".join(lines) + "\n\nMedian (range) across runs. Recent: the last tenth of training.\n"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="+", type=Path, help="run folders, or folders that hold them")
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders, folders that hold them, or runs.jsonl files")
     parser.add_argument("--out", type=Path, default=Path("figures"))
     args = parser.parse_args()
-    if not (groups := read_runs(args.runs)):
-        parser.error(f"no run with a finished episode is in {', '.join(map(str, args.runs))}")
-    args.out.mkdir(parents=True, exist_ok=True)
+    try:
+        runs = read_records(args.runs)
+        args.out.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    groups: Groups = {}
+    for record in runs:
+        groups.setdefault(record.env_id, {}).setdefault(record.exp_name, []).append(record)
+    write_records(args.out / "runs.jsonl", runs)
     save_panels(args.out / "returns.png", groups, draw_returns, "Bands: 95% intervals across seeds.")
     cycles = {
         f"{env_id}: {name}": cycled

@@ -1,20 +1,42 @@
-"""The launchers, on real runs of a toy environment."""
+"""The launchers, on real runs of a toy environment. Stand-ins for sbatch and scontrol write down their arguments."""
 
+import os
+import signal
+import time
+
+import pytest
 from helpers import ROOT, finish, flags, read_json, snapshot, start
 
 TINY = flags(total_timesteps=60, learning_starts=20, hidden_size=8, cert_episodes=5, return_min=0, threshold=1_000)
+SWEEP = ["sepsis", "--envs", "toy_envs:Pick-v0", "--seeds", "7", "--out", "my runs", "--variants", "pb_sac", "dqn"]
+SLURM = ROOT / "benchmark" / "slurm.py"
 
 
 def launch(*words, code=0):
-    common = ["--envs", "toy_envs:Pick-v0", "--seeds", "7", "--out", "my runs", "--variants", "pb_sac", "dqn"]
-    return finish(start(ROOT / "benchmark" / "launch.py", "sepsis", *common, "--jobs", "2", *TINY, *words), code)
+    return finish(start(ROOT / "benchmark" / "launch.py", *SWEEP, "--jobs", "2", *TINY, *words), code)
 
 
-def test_a_sweep_names_a_failed_run_skips_finished_ones_and_can_be_made_longer(tmp_path):
-    pb_sac, dqn = (tmp_path / "my runs" / f"toy_envs_Pick-v0__{name}__7" for name in ("pb_sac", "dqn"))
+@pytest.fixture
+def folders(tmp_path):
+    return [tmp_path / "my runs" / f"toy_envs_Pick-v0__{name}__7" for name in ("pb_sac", "dqn")]
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    for name in "sbatch", "scontrol":
+        (tmp_path / name).write_text('#!/bin/sh\nprintf "%s\\n" "$@" > "$0.called"\n')
+        (tmp_path / name).chmod(0o755)
+    return {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "42", "SLURM_ARRAY_TASK_ID": "1"}
+
+
+def test_a_sweep_names_a_failed_run_skips_finished_ones_and_can_be_made_longer(tmp_path, folders, cluster):
+    pb_sac, dqn = folders
     output = launch("--end-e", "5", code=1)
     assert f"see my runs/{dqn.name}.log" in output and "1 of 2 runs are finished" in output
     assert read_json(pb_sac / "certificate.json")["verdict"] == "NOT SHOWN"  # a result, not a crash
+    finish(start(SLURM, *SWEEP, *TINY, "--jobs", "3", env=cluster))
+    submitted = (tmp_path / "sbatch.called").read_text().splitlines()
+    assert submitted[0] == "--array=1%3" and submitted[4:] == [str(SLURM), "task", *SWEEP, *TINY, "--jobs", "3"]
     before = snapshot(pb_sac)
     assert pb_sac.name not in launch() and snapshot(pb_sac) == before and (dqn / "policy.pt").exists()
     launch("--total-timesteps", "90")
@@ -24,3 +46,20 @@ def test_a_sweep_names_a_failed_run_skips_finished_ones_and_can_be_made_longer(t
 def test_a_flag_that_no_script_has_is_refused_before_any_run(tmp_path):
     assert "no script of this suite takes --gama 0.9" in launch("--gama", "0.9", code=2)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("out_of_time", [True, False])
+def test_a_slurm_task_checkpoints_when_signalled_and_asks_to_requeue_only_when_out_of_time(
+    tmp_path, folders, cluster, out_of_time
+):
+    task = start(SLURM, "task", *SWEEP, "--total-timesteps", 10**8, env=cluster, process_group=0)
+    while not (folders[1] / "config.json").exists() and task.poll() is None:
+        time.sleep(0.05)
+    if out_of_time:
+        task.send_signal(signal.SIGUSR1)
+    else:
+        os.killpg(task.pid, signal.SIGTERM)  # as at pre-emption and scancel
+    assert "stopped" in finish(task, 0 if out_of_time else 1)
+    assert "Stopped at step" in (tmp_path / "my runs" / f"{folders[1].name}.log").read_text()
+    asked = [path.read_text().split() for path in tmp_path.glob("scontrol.called")]
+    assert asked == ([["requeue", "42"]] if out_of_time else [])

@@ -84,7 +84,7 @@ def read_file(path: Path) -> list[Record]:
 def read_records(paths: list[Path]) -> list[Record]:
     if missing := [path for path in paths if not path.exists()]:
         raise ValueError(f"{missing[0]} does not exist")
-    records = [record for path in dict.fromkeys(paths) if path.is_file() for record in read_file(path)]
+    records = [record for path in paths if path.is_file() for record in read_file(path)]
     for folder in sorted({found.resolve().parent for path in paths for found in path.rglob("metrics.jsonl")}):
         try:
             records.append(Record.of_folder(folder))
@@ -92,7 +92,7 @@ def read_records(paths: list[Path]) -> list[Record]:
             print(f"left out {folder}: {error}")
     if not records:
         raise ValueError(f"no run with a finished episode is in {', '.join(map(str, paths))}")
-    return records
+    return [record for place, record in enumerate(records) if record not in records[:place]]  # in a file and a folder
 
 
 def write_records(path: Path, records: list[Record]) -> None:

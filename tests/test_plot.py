@@ -33,8 +33,9 @@ def test_finished_and_unfinished_runs_are_drawn_and_tabulated_and_rebuild_from_t
         [[150, 300], column(done, "certificate/lower_bound")],
         rtol=1e-6,
     )
-    draw(figures / "runs.jsonl", "--out", "again")
-    assert sorted(snapshot(figures).values()) == sorted(snapshot(tmp_path / "again").values())
+    for also in [], [done]:
+        draw(figures / "runs.jsonl", *also, "--out", "again")
+        assert sorted(snapshot(figures).values()) == sorted(snapshot(tmp_path / "again").values())
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,7 @@ def main() -> None:
     patches = {name: mock.patch.object(*change) for name, change in UNDONE.items()}
     ours = contender(args, env, buffer, contextlib.nullcontext())
     others = {name: contender(args, env, buffer, patch) for name, patch in patches.items()}
+    others["denormals kept"](1_500)  # Adam's averages take some 800 updates to decay that far
     with Products() as products:
         ours(1)
     matrix = torch.randn(512, 512)

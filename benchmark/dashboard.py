@@ -20,7 +20,7 @@ def curves(title: str, *metrics: str) -> panels.LinePlot:
 
 
 def workspace(entity: str, project: str, env_id: str | None = None) -> workspaces.Workspace:
-    sections = {
+    sections: dict[str, list] = {
         "Returns": [
             curves("Return in training (bands: one standard error)", "charts/episodic_return"),
             panels.BarPlot(title="The saved policy", metrics=["final/mean_return", "final/lower_bound"]),
@@ -45,7 +45,7 @@ def workspace(entity: str, project: str, env_id: str | None = None) -> workspace
         settings=workspaces.WorkspaceSettings(x_axis=STEP, max_runs=50),
         runset_settings=workspaces.RunsetSettings(
             groupby=[workspaces.Config("env_id"), workspaces.Config("exp_name")],
-            filters=[workspaces.Config("env_id") == env_id] if env_id else "",
+            filters=f"Config('env_id') == {env_id!r}" if env_id else "",  # the library's own filters do not quote
         ),
     )
 

@@ -113,13 +113,13 @@ def contender(args: sac.Args, env: Any, buffer: sac.ReplayBuffer, patch: Any) ->
     with patch:
         agent = sac.SAC(args, sac.GaussianActor(env, args, buffer.device), sac.ContinuousCritics(env, args))
     run: Any = SimpleNamespace(step=args.learning_starts + 1)
-    observation = agent.policy.observe(*env.reset(seed=0))
+    features, mask = agent.policy.observe(*env.reset(seed=0))
 
     def steps(count: int) -> float:
         with patch:
             start = time.perf_counter()
             for _ in range(count):
-                env.step(agent.policy.to_env(agent.explore(*observation, run)))
+                env.step(agent.policy.to_env(agent.explore(features, mask, run)))
                 agent.learn(buffer, run)
             seconds = time.perf_counter() - start
         env.reset()

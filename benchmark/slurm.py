@@ -23,7 +23,8 @@ def run_task(job: Job) -> int:
     """Slurm requeues a pre-empted job by itself, but not one that is out of time: SIGUSR1 warns of that."""
     if job.finished():
         return 0
-    process, warned = job.start(allowed_cores()), []
+    process = job.start(allowed_cores())
+    warned: list[int] = []
 
     def warn(number: int, frame: object) -> None:
         if not warned:

@@ -6,6 +6,7 @@ import pytest
 from helpers import ROOT, SCRIPTS, each, rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+ALSO_TAKES = {"improve_offline.py": ["certify.py"], "slurm.py": ["benchmark/launch.py", "sac_baseline.py"]}
 
 
 def flags_of(paths):
@@ -21,9 +22,9 @@ def test_flags_and_links_exist(page):
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) <= flags_of(
         [*ROOT.glob("*.py"), *ROOT.glob("benchmark/*.py")]
     )
-    for command in re.findall(r"^python (\S+\.py .*)", text, re.MULTILINE):
-        scripts = [ROOT / name for name in re.findall(r"\S+\.py\b", command)]
-        shared = [ROOT / "certify.py"] if scripts[0].name == "improve_offline.py" else []
+    for command in re.findall(r"^python (\S+\.py .*)", text.replace("\\\n", ""), re.MULTILINE):
+        scripts = [ROOT / name for name in re.findall(r"[\w/]+\.py\b", command)]
+        shared = [ROOT / name for name in ALSO_TAKES.get(scripts[0].name, ())]
         assert set(re.findall(r" --([\w-]+)", command)) <= flags_of(scripts + shared), command
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", text))
 

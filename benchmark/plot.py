@@ -22,24 +22,27 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmark.records import RETURN, Record, read_records, write_records
+from certify import round_down
 
 Groups = dict[str, dict[str, list[Record]]]  # by environment, then by experiment
 
 
 def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) -> None:
-    """The mean across seeds with Student's 95% interval, as far as the shortest run goes."""
-    steps = min(curves, key=lambda curve: curve[0, -1])[0]
-    values = np.array([np.interp(steps, *curve) for curve in curves])
-    (line,) = axes.plot(steps, values.mean(0), label=label, marker="." if len(steps) < 20 else None, **style)
-    if len(curves) > 1:
-        half = scipy.stats.t.ppf(0.975, len(curves) - 1) * scipy.stats.sem(values)
-        axes.fill_between(steps, values.mean(0) - half, values.mean(0) + half, color=line.get_color(), alpha=0.2, lw=0)
+    """At each step, the mean of the runs that have come that far, with Student's 95% interval."""
+    steps = max(curves, key=lambda curve: curve[0, -1])[0]
+    values = np.ma.masked_array(
+        [np.interp(steps, *curve) for curve in curves], [steps > 1.02 * curve[0, -1] for curve in curves]
+    )  # runs of as many episodes differ a little in steps
+    mean, count = values.mean(0), values.count(0)
+    half = scipy.stats.t.ppf(0.975, count - 1) * values.std(0, ddof=1) / np.sqrt(count)
+    (line,) = axes.plot(steps, mean, label=label, marker="." if len(steps) < 20 else None, **style)
+    axes.fill_between(steps, mean - half, mean + half, color=line.get_color(), alpha=0.2, lw=0)
     axes.set_xlabel("training steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def draw_returns(axes: Axes, experiments: dict[str, list[Record]]) -> None:
-    for name, records in experiments.items():
+    for name, records in sorted(experiments.items(), key=lambda item: not item[0].startswith("pb_sac")):
         draw_mean(axes, [record.series(RETURN) for record in records], f"{name} (n = {len(records)})")
     axes.set_ylabel("return in training")
 
@@ -70,7 +73,7 @@ def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:
 
 
 def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], None], note: str) -> None:
-    columns = min(len(panels), 3)
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure((max(4.6 * columns, 6.5), 3.6 * rows + 0.3), layout="constrained")
     for place, (title, content) in enumerate(panels.items(), 1):
@@ -86,10 +89,11 @@ def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], 
 
 
 def spread(found: list[float | None]) -> str:
+    """Rounded down, so that a lower bound stays one."""
     values = [value for value in found if value is not None]
     if len(values) < 2:
-        return "".join(f"{value:.5g}" for value in values)
-    return f"{np.median(values):.5g} ({min(values):.5g} to {max(values):.5g})"
+        return "".join(map(round_down, values))
+    return f"{round_down(float(np.median(values)))} ({round_down(min(values))} to {round_down(max(values))})"
 
 
 def results_table(groups: Groups) -> str:

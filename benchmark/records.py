@@ -60,7 +60,7 @@ class Record:
             steps=steps,
             finished=bool(finished),
             recent_return=returns[returns[:, 0] >= 0.9 * returns[-1, 0], 1].mean(),
-            certificate=short(final[-1, 1]) if finished and final.size else None,
+            certificate=final[-1, 1] if finished and final.size and np.isfinite(final[-1, 1]) else None,
             true_value=exact,
             curves={
                 name: [[round(step) for step in curve[:, 0]], [short(value) for value in curve[:, 1]]]

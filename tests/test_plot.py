@@ -27,7 +27,8 @@ def test_finished_and_unfinished_runs_are_drawn_and_tabulated_and_rebuild_from_t
     figures = tmp_path / "figures"
     assert all(imageio.imread(figures / f"{name}.png").std() > 10 for name in ("bounds", "returns", "mixing"))
     row = (figures / "results.md").read_text().splitlines()[2]
-    assert r"| a\|$b$ | 2 (1) |" in row and f"| {read_json(done / 'certificate.json')['lower_bound']:.5g} |" in row
+    assert r"| a\|$b$ | 2 (1) |" in row
+    assert f"is at least {row.split(' | ')[5]}," in read_json(done / "certificate.json")["statement"]
     np.testing.assert_allclose(
         records.Record.of_folder(done).series("certificate/lower_bound"),
         [[150, 300], column(done, "certificate/lower_bound")],

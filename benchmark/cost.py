@@ -6,10 +6,12 @@
 
 With a peer, the run is paused every two seconds and the peer gets a short turn, so a drift in the machine's speed
 meets both alike. Pauses are not counted. The peer is another training command, or an environment's `step` alone.
+As in a shell, NAME=VALUE before a script sets a variable for that script alone.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -56,8 +58,9 @@ class Training:
         self.metrics = self.folder / "metrics.jsonl"
         self.position = self.metrics.stat().st_size if self.metrics.exists() else 0
         self.seen: dict[int, float] = {}  # the seconds after which each step was first logged
-        command = [sys.executable, *command, *([] if place else ["--run-dir", folder])]
-        self.process = psutil.Popen(command, process_group=0, **options)
+        variables = list(itertools.takewhile(lambda word: "=" in word and not word.endswith(".py"), command))
+        command = ["env", *variables, sys.executable, *command[len(variables) :]]
+        self.process = psutil.Popen(command + ([] if place else ["--run-dir", folder]), process_group=0, **options)
         stack.callback(self.process.wait)
         stack.callback(self.send, signal.SIGKILL)
         self.send(signal.SIGSTOP)

@@ -15,6 +15,7 @@ import itertools
 import json
 import math
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -58,7 +59,7 @@ class Training:
         self.metrics = self.folder / "metrics.jsonl"
         self.position = self.metrics.stat().st_size if self.metrics.exists() else 0
         self.seen: dict[int, float] = {}  # the seconds after which each step was first logged
-        variables = list(itertools.takewhile(lambda word: "=" in word and not word.endswith(".py"), command))
+        variables = list(itertools.takewhile(re.compile(r"\w+=").match, command))
         command = ["env", *variables, sys.executable, *command[len(variables) :]]
         self.process = psutil.Popen(command + ([] if place else ["--run-dir", folder]), process_group=0, **options)
         stack.callback(self.process.wait)

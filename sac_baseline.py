@@ -1008,7 +1008,7 @@ class Run:
                 if (path := self.dir / name).exists():
                     os.truncate(path, min(path.stat().st_size, log_sizes.get(name, 0)))
             self.first_step, self.started = self.step, time.time()
-            self.shown = self.started, self.step, self.progress()
+            self.shown, self.pace_from = self.started, (self.started, self.step, self.progress())
             if threading.current_thread() is threading.main_thread():
                 for number in signal.SIGINT, signal.SIGTERM:
                     stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
@@ -1060,14 +1060,16 @@ class Run:
         self.tracker.log(row, self.step)
 
     def log_losses(self, losses: dict[str, Tensor]) -> None:
-        now, (then, step, progress) = time.time(), self.shown
+        now, (then, step, progress) = time.time(), self.pace_from
         speed = {"charts/SPS": int((self.step - self.first_step) / (now - self.started))}
         self.log(speed | prefixed("losses", {name: loss.mean().item() for name, loss in losses.items()}))
-        if now - then > (20 if self.bar.disable else 1) and self.progress() > progress:
+        if not losses:  # the warm-up trains nothing, so its pace is no guide to the time left
+            self.pace_from = now, self.step, self.progress()
+        if now - self.shown > (20 if self.bar.disable else 1) and self.progress() > progress:
             left = tqdm.format_interval((1 - self.progress()) * (now - then) / (self.progress() - progress))
             recent = "" if math.isnan(self.recent_return) else f", recent return {self.recent_return:,.4g}"
             text = f"step {self.step:,}, {(self.step - step) / (now - then):,.0f} steps/s{recent}, {left} left"
-            self.shown = (now, self.step, self.progress())
+            self.shown = now
             if self.bar.disable:
                 self.say(f"{self.progress():4.0%} {text}")
             else:

@@ -1,6 +1,7 @@
 """What every training script must get right: learning, seeds, spaces, time limits and the run folder."""
 
 import importlib
+import re
 
 import gymnasium as gym
 import numpy as np
@@ -165,3 +166,18 @@ def test_lists_as_observations_and_numpy_numbers_as_settings_work_to_the_end(tmp
     train("sac_baseline", tmp_path, env_fn, q_lr=np.float64(1e-3), seed=np.int64(2))
     assert call("sac_baseline", env_fn, resume=tmp_path, total_timesteps=450) == 0
     assert len(load(tmp_path / "policy.pt")["probes"]["observations"]) == 8
+
+
+def test_the_time_left_counts_pauses_once_and_the_warm_up_not_at_all(tmp_path, monkeypatch, capsys):
+    seconds = iter([0.125] * 100 + [2.0] * 100 + [240.5] + [2.0] * 199)  # warm-up, training, a cycle, training
+    clock = [1e9]
+
+    class Timed(Reach):
+        def step(self, action):
+            clock[0] += next(seconds)
+            return super().step(action)
+
+    monkeypatch.setattr("time.time", lambda: clock[0])
+    train("sac_baseline", tmp_path, Timed)
+    left = dict(re.findall(r"step (\d+), .* ([\d:]+) left", capsys.readouterr().out))
+    assert (left["200"], left["220"]) == ("06:40", "11:57")  # 200 steps at 200 s in 100, and 180 at 478.5 s in 120

@@ -3,7 +3,7 @@
 # dependencies = [
 #   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "jinja2>=3.1", "matplotlib>=3.8",
 #   "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "pyarrow>=17", "python-calamine>=0.3",
-#   "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.7", "tqdm>=4.66", "tyro>=1.0,<2",
+#   "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
 """Lower bounds on the return of any policy, which hold with probability 1 - delta, and a verdict against a threshold.

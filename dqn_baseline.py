@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "moviepy>=2.1", "numpy>=2.0", "pygame-ce>=2.5",
-#   "torch>=2.7", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
+#   "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
 # ]
 # ///
 """Deep Q-learning (Mnih et al., 2015) for Discrete actions, with a table where the observations are Discrete too.
@@ -220,6 +220,12 @@ class Batch(NamedTuple):
     next_mask: Tensor
 
 
+class NStepBatch(Batch):
+    """`reward` is the discounted sum over several steps, and `next_obs` is where they end."""
+
+    discount: Tensor  # (B,); gamma to the power of their number
+
+
 def collect(env: gym.Env, agent: Any, buffer: "ReplayBuffer", run: "Run") -> Iterator[float]:
     """Play training episodes into the buffer until the run is over, and yield each step's reward."""
     policy = agent.policy
@@ -252,8 +258,14 @@ def next_batch(buffer: "ReplayBuffer", net: Any, rng: np.random.Generator, run: 
     first = next(net.children(), None)
     if isinstance(first, Normalize) and (not first.count or buffer.written - first.count >= 256):
         first.update(buffer.observations_since(int(first.count)))
-    batch = buffer.sample(run.args.batch_size, rng)
-    return batch if run.reward_unit == 1 else batch._replace(reward=batch.reward / run.reward_unit)
+    args, steps = run.args, getattr(run.args, "n_step", 1)
+    batch = (
+        buffer.sample_sums(args.batch_size, rng, steps, args.gamma)
+        if steps > 1
+        else buffer.sample(args.batch_size, rng)
+    )
+    batch.reward.div_(run.reward_unit)
+    return batch
 
 
 def annealed(rate: float, run: "Run") -> float:
@@ -347,7 +359,7 @@ class Normalize(nn.Module):
         self.mean += share * shift
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
 
 
 def with_normalize(net: nn.Sequential, env: gym.Env, wanted: bool) -> nn.Sequential:
@@ -488,16 +500,37 @@ class ReplayBuffer:
         self.rows[self.written % self.size] = (obs, action, reward, mask, done, first)
         self.written += 1
 
-    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of random rows that end a transition."""
         oldest = max(self.written - self.size, 0) + 1  # the row before this one has no predecessor
-        index = rng.integers(oldest, self.written, count) % self.size
-        redraw = np.flatnonzero(self.rows["first"][index])
+        numbers = rng.integers(oldest, self.written, count)
+        redraw = np.flatnonzero(self.rows["first"][numbers % self.size])
         while len(redraw):
-            index[redraw] = rng.integers(oldest, self.written, len(redraw)) % self.size
-            redraw = redraw[self.rows["first"][index[redraw]]]
+            numbers[redraw] = rng.integers(oldest, self.written, len(redraw))
+            redraw = redraw[self.rows["first"][numbers[redraw] % self.size]]
+        return numbers
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        index = self.draw(count, rng) % self.size
         old, new = self.rows.take(index - 1), self.rows.take(index)
         columns = old["obs"], old["mask"], new["action"], new["reward"], new["terminated"], new["obs"], new["mask"]
         return Batch(*(torch.as_tensor(column.copy(), device=self.device) for column in columns))
+
+    def sample_sums(self, count: int, rng: np.random.Generator, n: int, gamma: float) -> NStepBatch:
+        """Stretches of n steps, or fewer where the episode ends or the newest row is reached."""
+        numbers = self.draw(count, rng)[:, None] + np.arange(n)  # (B, n)
+        rows, index = self.rows, numbers % self.size
+        within = np.logical_and.accumulate((numbers < self.written) & ~rows["first"][index], axis=1)
+        reward, steps = (rows["reward"][index] * within) @ gamma ** np.arange(n), within.sum(1)
+        old, new, last = index[:, 0] - 1, index[:, 0], (index[:, 0] + steps - 1) % self.size
+        columns = rows["obs"][old], rows["mask"][old], rows["action"][new], reward.astype(np.float32)
+        ends = rows["terminated"][last], rows["obs"][last], rows["mask"][last]
+        batch = NStepBatch(*(torch.as_tensor(column, device=self.device) for column in (*columns, *ends)))
+        batch.discount = torch.as_tensor(gamma**steps, dtype=torch.float32, device=self.device)
+        return batch
+
+    def last_reward(self) -> float:
+        return float(self.rows["reward"][(self.written - 1) % self.size])
 
     def observations_since(self, row: int) -> Tensor:
         return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
@@ -552,6 +585,7 @@ def descend(loss: Tensor, *optimizers: Adam) -> None:
 def frozen(policy: Any) -> Any:
     """A copy of a policy on the CPU, which training no longer changes."""
     twin = copy.copy(policy)
+    vars(twin).pop("quick_outputs", None)  # it looks at the original's weights
     twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
     return twin
 
@@ -918,6 +952,12 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def mkl_is_held_back() -> bool:
+    """Whether the processor has AVX-512 and is AMD's. Torch's MKL keeps those routines for Intel's."""
+    about = Path("/proc/cpuinfo")
+    return about.exists() and all(word in about.read_text() for word in ("AuthenticAMD", "avx512f"))
+
+
 def check_spaces(env: gym.Env) -> None:
     describe_space(env.observation_space)
     space = env.action_space
@@ -989,7 +1029,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 # What the first release behaved by, for settings that its checkpoints and policies lack.
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
-    final_policy="last", stop_when_certified=False,
+    final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
 )  # fmt: skip
 
 
@@ -1022,7 +1062,8 @@ def resumed(args: Args) -> Args:
     defaults = settings_of(Args(env_kwargs={}))
     saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers") if name in saved}
     for name, value in settings_of(args).items():
-        if (value != defaults[name] or name in args.typed) and value != saved.get(name):
+        settled_since = name == "preset" and (value, saved[name]) == ("auto", "fast")
+        if (value != defaults[name] or name in args.typed) and value != saved.get(name) and not settled_since:
             if name not in FREE:
                 cure = f"Only {', '.join(flag(name) for name in FREE if name in defaults)} may."
                 refuse(f"{flag(name)} is {saved.get(name)} in this run, and can't change. {cure}")
@@ -1047,27 +1088,45 @@ def needs_tests(args: Args) -> bool:
     return args.final_policy == "best" or getattr(args, "stop_when_certified", False)
 
 
+def rows_for(args: Args, env: gym.Env) -> tuple[str, list[str]]:
+    """The preset, and the rows of DEFAULTS that apply. `auto` is `fast` on the tasks that have a row for it."""
+    kind, simulator, preset = kind_of(env), type(env.unwrapped), getattr(args, "preset", "")
+    sepsis = "sepsis" if kind == "table" and simulator.__name__ == "ICUSepsisEnv" else ""
+    task = simulator.__name__ if kind == "box" and simulator.__module__.startswith("gymnasium.") else ""
+    if preset == "auto" and f"fast {task}" in DEFAULTS and not args.resume:
+        preset = "fast"
+    return preset, ["all", kind, sepsis, preset, *(f"{preset} {row}" for row in (kind, sepsis, task))]
+
+
 def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
     """The settings with all that was left open filled in. From here on they are only read."""
     cores, spec, env_id = allowed_cores(), env.unwrapped.spec, args.env_id
     if args.from_env_fn and not args.resume and env_id == Args.env_id:
         env_id = spec.id if spec else type(env.unwrapped).__name__
     milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
-    defaults: dict[str, Any] = dict(
+    usual = {name: value.real for name, value in vars(args).items() if hasattr(value, "is_default")}
+    defaults: dict[str, Any] = usual | dict(
         threads=min(max(cores // 2, 1), 4),
         pb_workers=min(cores, 8) if cores > 1 else 0,
         max_episode_steps=min(time_limits(env), default=None),
-        shrink_rewards=True,
-        eval_frequency=5_000 if needs_tests(args) else 0,
-    )
-    sepsis = kind_of(env) == "table" and type(env.unwrapped).__name__ == "ICUSepsisEnv"
-    for row in "all", kind_of(env), "sepsis" if sepsis else "", getattr(args, "preset", ""):
+        shrink_rewards=True, norm_rewards=False, layer_norm=False, onednn=mkl_is_held_back(),
+        final_policy="last", eval_frequency=5_000,
+    )  # fmt: skip
+    preset, rows = rows_for(args, env)
+    for row in rows:
         defaults |= DEFAULTS.get(row, {})
     if getattr(args, "alpha", None) is not None:
         defaults["alpha_decay"] = 1  # the user's alpha stays as given
+    if args.eval_frequency == 0:
+        defaults["final_policy"] = "last"
+    if getattr(args, "stop_when_certified", False):
+        defaults["eval_frequency"] = 5_000
+    elif (args.final_policy or defaults["final_policy"]) == "last":
+        defaults["eval_frequency"] = 0
     run_dir = args.run_dir or "runs/" + file_name(f"{env_id}__{args.exp_name}__{args.seed}__{milliseconds}")
-    left_open = {name: value for name, value in defaults.items() if getattr(args, name, 0) is None}
-    return dataclasses.replace(args, **left_open, env_id=env_id, run_dir=run_dir, default_limit=default_limit)
+    chosen = {name: value for name, value in defaults.items() if name in usual or getattr(args, name, 0) is None}
+    chosen |= {"preset": preset} if preset else {}
+    return dataclasses.replace(args, **chosen, env_id=env_id, run_dir=run_dir, default_limit=default_limit)
 
 
 @explained_failures()
@@ -1317,13 +1376,14 @@ def catching_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
 class Speedometer:
     """The speed and the time left: a bar on a terminal, and elsewhere a line now and then."""
 
-    def __init__(self, step: int, progress: float) -> None:
-        self.first_step, self.started = step, time.time()
+    def __init__(self, step: int, progress: float, earlier: tuple[int, float]) -> None:
+        self.first_step, self.started, self.earlier = step, time.time(), earlier
         self.shown, self.pace_from = self.started, (self.started, step, progress)
         self.bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None, leave=False)
 
-    def speed(self, step: int) -> int:
-        return int((step - self.first_step) / (time.time() - self.started))
+    def timed(self, step: int) -> tuple[int, float]:
+        """Steps and seconds so far, with those before a resume."""
+        return self.earlier[0] + step - self.first_step, self.earlier[1] + time.time() - self.started
 
     def show(self, step: int, progress: float, recent_return: float, warming_up: bool) -> None:
         now, (then, first, start) = time.time(), self.pace_from
@@ -1526,7 +1586,8 @@ class Run:
     """Where training stands, and its rows of metrics. It ties together the run folder's pieces above."""
 
     LOGS = ("metrics.jsonl", "certificates.jsonl")
-    SAVED = tuple("step episodes lengths window extras last_row recent_return worst_episode reward_unit id".split())
+    SAVED = ("step", "episodes", "lengths", "window", "extras", "last_row", "recent_return", "worst_episode",
+             "reward_unit", "timed", "id")  # fmt: skip
 
     def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
         self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
@@ -1539,6 +1600,7 @@ class Run:
         self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
         self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
         self.extras: dict[str, list[float]] = {}  # and those episodes' costs and successes
+        self.timed = (0, 0.0)  # the steps and seconds behind charts/SPS, at the last row
         self.worst_episode = (math.inf, 0)  # its return, and the step at which it ended
         self.reward_unit, self.signalled = 1.0, 0.0  # see --shrink-rewards, and `on_signal`
         self.in_episode, self.stopped, self.recent_return, self.id = False, False, math.nan, uuid.uuid4().hex[:12]
@@ -1571,8 +1633,9 @@ class Run:
             if self.args.capture_video:
                 folder, prefix = str(self.dir / "videos"), f"from-step-{self.step}"
                 self.env = gym.wrappers.RecordVideo(self.env, folder, name_prefix=prefix)
-            say(f"{SCRIPT} on {self.args.env_id}, from step {self.step:,}, in {self.dir}")
-            self.meter = Speedometer(self.step, self.progress())
+            preset = f" with --preset {name}" if (name := getattr(self.args, "preset", "auto")) != "auto" else ""
+            say(f"{SCRIPT} on {self.args.env_id}{preset}, from step {self.step:,}, in {self.dir}")
+            self.meter = Speedometer(self.step, self.progress(), self.timed)
             stack.enter_context(self.meter.bar)
             self.cleanup = stack.pop_all()
         return self
@@ -1603,7 +1666,8 @@ class Run:
         self.tracker.log(row, self.step)
 
     def log_losses(self, losses: dict[str, Any]) -> None:
-        self.log({"charts/SPS": self.meter.speed(self.step)} | prefixed("losses", losses))
+        steps, seconds = self.timed = self.meter.timed(self.step)
+        self.log({"charts/SPS": round(steps / seconds)} | prefixed("losses", losses))
         self.meter.show(self.step, self.progress(), self.recent_return, warming_up=not losses)
 
     def take_in(self, reward: Any, info: dict[str, Any], extras: dict[str, float]) -> float:

@@ -2,7 +2,7 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "moviepy>=2.1", "numpy>=2.0",
-#   "pygame-ce>=2.5", "scipy>=1.13", "torch>=2.7", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
+#   "pygame-ce>=2.5", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
 # ]
 # ///
 """PB-SAC for discrete actions: trains a policy and certifies a lower bound on its return.
@@ -85,6 +85,12 @@ else:
     Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
 
 
+class UsualInt(int):
+    """A default that the preset may replace. Its type tells it from the same number given by the user."""
+
+    is_default = True
+
+
 @dataclasses.dataclass
 class Args:
     """Train PB-SAC on an environment with Discrete actions, and certify the policy."""
@@ -126,8 +132,8 @@ class Args:
     total_episodes: Auto[int] = AUTO
     """stop after this many episodes, if that comes first"""
 
-    preset: Literal["auto", "paper"] = "auto"
-    """paper: Algorithm 1 as written, with the paper's settings on every environment"""
+    preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
+    """fast: cheap cycles and the best policy; cleanrl: the defaults of 0.1.0; paper: Algorithm 1 as written"""
     hidden_size: int = 256
     """width of the two hidden layers"""
     buffer_size: Auto[int] = AUTO
@@ -171,7 +177,7 @@ class Args:
 
     pb_update_freq: int = 20_000
     """steps between PAC-Bayes cycles; 0 for none"""
-    pb_trajectories: int = 10_000
+    pb_trajectories: int = UsualInt(10_000)
     """T: counted episodes of a cycle"""
     pb_horizon: int = 75
     """H: steps in each of them"""
@@ -212,8 +218,8 @@ class Args:
     """steps between tests of the deterministic policy, whose best is kept; by default never, unless a flag needs it"""
     eval_episodes: int = 10
     """episodes in each of those tests, which no certificate counts"""
-    final_policy: Literal["last", "best"] = "last"
-    """which becomes policy.pt"""
+    final_policy: Auto[Literal["last", "best"]] = AUTO
+    """which becomes policy.pt: the last, or under --preset fast the best"""
     stop_when_certified: bool = False
     """try for a certificate whenever a test looks good enough, and stop at the first to reach --threshold"""
     clip_below: float | None = None
@@ -222,6 +228,12 @@ class Args:
     """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
     shrink_rewards: Auto[bool] = AUTO
     """once a reward passes 1,000, learn from rewards in units of the largest one's power of ten; logs stay raw"""
+    norm_rewards: Auto[bool] = AUTO
+    """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
+    n_step: int = UsualInt(1)
+    """steps whose rewards are summed in the critics' target"""
+    onednn: Auto[bool] = AUTO
+    """multiply the updates' matrices with oneDNN and not MKL; on for AMD processors with AVX-512"""
     default_limit: tyro.conf.Suppress[bool] = False
     """set by `main`: neither the user nor the environment chose the time limit"""
 
@@ -241,7 +253,8 @@ PAPER = dict(
     backup_entropy=True, q_init=0.0, action_mask=False,
 )  # fmt: skip
 
-# Later rows override earlier ones: "all", the kind of environment, "sepsis" on ICU-Sepsis, and the preset.
+# Later rows override earlier ones: "all", the kind of environment, "sepsis" on ICU-Sepsis, the preset, and
+# its rows for that kind.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, target_entropy_scale=0.5, cert_episodes=1_000,
@@ -263,6 +276,11 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         alpha=0.01, alpha_decay=0.4,
         pb_workers=1,  # a cycle from the tables is one short job
     ),
+    "fast": dict(final_policy="best", eval_frequency=50_000, pb_trajectories=100),
+    "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
+    "cleanrl": dict(norm_obs=False, shrink_rewards=False),
+    "cleanrl table": dict(backup_entropy=True),
+    "cleanrl sepsis": dict(backup_entropy=False),
     "paper": PAPER | dict(
         pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max", norm_obs=False, shrink_rewards=False,
     ),
@@ -304,6 +322,12 @@ class Batch(NamedTuple):
     next_mask: Tensor
 
 
+class NStepBatch(Batch):
+    """`reward` is the discounted sum over several steps, and `next_obs` is where they end."""
+
+    discount: Tensor  # (B,); gamma to the power of their number
+
+
 def collect(env: gym.Env, agent: Any, buffer: "ReplayBuffer", run: "Run") -> Iterator[float]:
     """Play training episodes into the buffer until the run is over, and yield each step's reward."""
     policy = agent.policy
@@ -336,13 +360,36 @@ def next_batch(buffer: "ReplayBuffer", net: Any, rng: np.random.Generator, run: 
     first = next(net.children(), None)
     if isinstance(first, Normalize) and (not first.count or buffer.written - first.count >= 256):
         first.update(buffer.observations_since(int(first.count)))
-    batch = buffer.sample(run.args.batch_size, rng)
-    return batch if run.reward_unit == 1 else batch._replace(reward=batch.reward / run.reward_unit)
+    args, steps = run.args, getattr(run.args, "n_step", 1)
+    batch = (
+        buffer.sample_sums(args.batch_size, rng, steps, args.gamma)
+        if steps > 1
+        else buffer.sample(args.batch_size, rng)
+    )
+    batch.reward.div_(run.reward_unit)
+    return batch
 
 
 def annealed(rate: float, run: "Run") -> float:
     """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
     return rate * max(1 - run.schedule(), 0.02)
+
+
+@dataclasses.dataclass
+class ReturnSpread:
+    """The deviation of the running discounted return, over all steps so far: the unit of --norm-rewards."""
+
+    running: float = 0.0
+    count: int = 0
+    mean: float = 0.0
+    var: float = 0.0
+
+    def update(self, reward: float, gamma: float, in_episode: bool) -> float:
+        value, self.count = gamma * self.running + reward, self.count + 1
+        self.running, shift = value if in_episode else 0.0, value - self.mean
+        self.mean += shift / self.count
+        self.var += (shift * (value - self.mean) - self.var) / self.count
+        return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
 
 
 class SAC:
@@ -356,7 +403,7 @@ class SAC:
         self.actor_optimizer = Adam(policy.net.parameters(), args.policy_lr)
         self.critic_optimizer = Adam(self.critics.parameters(), args.q_lr)
         self.alpha_optimizer = Adam([self.log_alpha], args.q_lr)
-        self.rng = np.random.default_rng(seed_for(args.seed, "agent"))
+        self.rng, self.spread = np.random.default_rng(seed_for(args.seed, "agent")), ReturnSpread()
         self.losses: dict[str, Any] = {}  # tensors or numbers; the mean of each is logged as losses/NAME
 
     def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
@@ -367,7 +414,8 @@ class SAC:
             next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs, batch.next_mask)
             if self.args.backup_entropy:
                 next_value = next_value - self.log_alpha.exp() * next_log_prob
-            target = batch.reward + self.args.gamma * next_value.masked_fill(batch.terminated, 0)  # (B,)
+            discount = batch.discount if isinstance(batch, NStepBatch) else self.args.gamma
+            target = batch.reward + discount * next_value.masked_fill(batch.terminated, 0)  # (B,)
         q = self.critics(normalized(self.policy.net, batch.obs), batch.action)  # (critics, B)
         errors = (q - target).square().mean(1)
         values, losses = q.detach(), errors.detach()
@@ -390,8 +438,14 @@ class SAC:
 
     def learn(self, buffer: "ReplayBuffer", run: "Run") -> None:
         args = self.args
-        if run.step % args.update_frequency or run.step <= args.learning_starts:
-            return
+        if args.norm_rewards:
+            run.reward_unit = self.spread.update(buffer.last_reward(), args.gamma, run.in_episode)
+        if run.step % args.update_frequency == 0 and run.step > args.learning_starts:
+            with onednn_products(args.onednn):
+                self.update(buffer, run)
+
+    def update(self, buffer: "ReplayBuffer", run: "Run") -> None:
+        args = self.args
         if args.anneal_lr:
             self.critic_optimizer.lr = annealed(args.q_lr, run)
         if not args.autotune:
@@ -410,7 +464,8 @@ class SAC:
         """All that a checkpoint must hold."""
         nets = dict(actor=self.policy.net, critics=self.critics, targets=self.targets, log_alpha=self.log_alpha)
         optimizers = self.actor_optimizer.state + self.critic_optimizer.state + self.alpha_optimizer.state
-        return nets | dict(optimizers=optimizers, rng=self.rng)
+        spread = {"spread": vars(self.spread)} if self.args.norm_rewards else {}
+        return nets | dict(optimizers=optimizers, rng=self.rng) | spread
 
 
 # ------------------------------------------------------------------------------------------------------------- networks
@@ -446,7 +501,7 @@ class Normalize(nn.Module):
         self.mean += share * shift
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
 
 
 def with_normalize(net: nn.Sequential, env: gym.Env, wanted: bool) -> nn.Sequential:
@@ -1193,16 +1248,37 @@ class ReplayBuffer:
         self.rows[self.written % self.size] = (obs, action, reward, mask, done, first)
         self.written += 1
 
-    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of random rows that end a transition."""
         oldest = max(self.written - self.size, 0) + 1  # the row before this one has no predecessor
-        index = rng.integers(oldest, self.written, count) % self.size
-        redraw = np.flatnonzero(self.rows["first"][index])
+        numbers = rng.integers(oldest, self.written, count)
+        redraw = np.flatnonzero(self.rows["first"][numbers % self.size])
         while len(redraw):
-            index[redraw] = rng.integers(oldest, self.written, len(redraw)) % self.size
-            redraw = redraw[self.rows["first"][index[redraw]]]
+            numbers[redraw] = rng.integers(oldest, self.written, len(redraw))
+            redraw = redraw[self.rows["first"][numbers[redraw] % self.size]]
+        return numbers
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        index = self.draw(count, rng) % self.size
         old, new = self.rows.take(index - 1), self.rows.take(index)
         columns = old["obs"], old["mask"], new["action"], new["reward"], new["terminated"], new["obs"], new["mask"]
         return Batch(*(torch.as_tensor(column.copy(), device=self.device) for column in columns))
+
+    def sample_sums(self, count: int, rng: np.random.Generator, n: int, gamma: float) -> NStepBatch:
+        """Stretches of n steps, or fewer where the episode ends or the newest row is reached."""
+        numbers = self.draw(count, rng)[:, None] + np.arange(n)  # (B, n)
+        rows, index = self.rows, numbers % self.size
+        within = np.logical_and.accumulate((numbers < self.written) & ~rows["first"][index], axis=1)
+        reward, steps = (rows["reward"][index] * within) @ gamma ** np.arange(n), within.sum(1)
+        old, new, last = index[:, 0] - 1, index[:, 0], (index[:, 0] + steps - 1) % self.size
+        columns = rows["obs"][old], rows["mask"][old], rows["action"][new], reward.astype(np.float32)
+        ends = rows["terminated"][last], rows["obs"][last], rows["mask"][last]
+        batch = NStepBatch(*(torch.as_tensor(column, device=self.device) for column in (*columns, *ends)))
+        batch.discount = torch.as_tensor(gamma**steps, dtype=torch.float32, device=self.device)
+        return batch
+
+    def last_reward(self) -> float:
+        return float(self.rows["reward"][(self.written - 1) % self.size])
 
     def observations_since(self, row: int) -> Tensor:
         return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
@@ -1254,25 +1330,43 @@ def descend(loss: Tensor, *optimizers: Adam) -> None:
         optimizer.step(next(gradients) for _ in optimizer.weights)
 
 
+@contextlib.contextmanager
+def onednn_products(wanted: bool) -> Iterator[None]:
+    """Allowing bfloat16 makes torch multiply with oneDNN, which stays in float32 unless the processor has AMX."""
+    matmul: Any = torch.backends.mkldnn.matmul
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "bf16" if wanted else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before  # so a policy acts, and is tested, in plain float32
+
+
 def frozen(policy: Any) -> Any:
     """A copy of a policy on the CPU, which training no longer changes."""
     twin = copy.copy(policy)
+    vars(twin).pop("quick_outputs", None)  # it looks at the original's weights
     twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
     return twin
 
 
 def in_numpy(net: nn.Module) -> Callable[[np.ndarray], np.ndarray] | None:
-    """A plain MLP as a function of one input, at a quarter of torch's cost per call. None for any other network."""
+    """A plain MLP as a function of one input, at a quarter of torch's cost per call. None for any other network.
+
+    The function shares the network's memory, and so follows its training.
+    """
     kinds = [type(layer) for layer in net.modules()]
-    standard = next(net.children()) if kinds[1:2] == [Normalize] else None
+    standard = [x.numpy() for x in net.buffers()] if kinds[1:2] == [Normalize] else None  # mean, var and count
     del kinds[1 : 2 if standard else 1]
     if kinds != [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]:
         return None
-    layers = [(layer.weight.numpy(), layer.bias) for layer in net.children() if isinstance(layer, nn.Linear)]
-    first, *rest = [(weight, 0 if bias is None else bias.numpy()) for weight, bias in layers]
+    layers = [(layer.weight.detach(), layer.bias) for layer in net.children() if isinstance(layer, nn.Linear)]
+    first, *rest = [(weight.numpy(), 0 if bias is None else bias.detach().numpy()) for weight, bias in layers]
 
-    def outputs(features: np.ndarray) -> np.ndarray:
-        x = first[0] @ (standard(torch.from_numpy(features)).numpy() if standard else features) + first[1]
+    def outputs(x: np.ndarray) -> np.ndarray:
+        if standard:
+            x = np.minimum(np.maximum((x - standard[0]) / np.sqrt(standard[1] + 1e-8), -10), 10)
+        x = first[0] @ x + first[1]
         for weight, bias in rest:
             x = weight @ np.maximum(x, 0) + bias
         return x
@@ -2135,9 +2229,16 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def mkl_is_held_back() -> bool:
+    """Whether the processor has AVX-512 and is AMD's. Torch's MKL keeps those routines for Intel's."""
+    about = Path("/proc/cpuinfo")
+    return about.exists() and all(word in about.read_text() for word in ("AuthenticAMD", "avx512f"))
+
+
 def check_sac(args: Args) -> None:
     counts = "hidden_size batch_size update_frequency policy_frequency policy_updates target_network_frequency"
     require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
     require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
     require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
     require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
@@ -2238,7 +2339,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 # What the first release behaved by, for settings that its checkpoints and policies lack.
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
-    final_policy="last", stop_when_certified=False,
+    final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
 )  # fmt: skip
 
 
@@ -2271,7 +2372,8 @@ def resumed(args: Args) -> Args:
     defaults = settings_of(Args(env_kwargs={}))
     saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers") if name in saved}
     for name, value in settings_of(args).items():
-        if (value != defaults[name] or name in args.typed) and value != saved.get(name):
+        settled_since = name == "preset" and (value, saved[name]) == ("auto", "fast")
+        if (value != defaults[name] or name in args.typed) and value != saved.get(name) and not settled_since:
             if name not in FREE:
                 cure = f"Only {', '.join(flag(name) for name in FREE if name in defaults)} may."
                 refuse(f"{flag(name)} is {saved.get(name)} in this run, and can't change. {cure}")
@@ -2296,27 +2398,45 @@ def needs_tests(args: Args) -> bool:
     return args.final_policy == "best" or getattr(args, "stop_when_certified", False)
 
 
+def rows_for(args: Args, env: gym.Env) -> tuple[str, list[str]]:
+    """The preset, and the rows of DEFAULTS that apply. `auto` is `fast` on the tasks that have a row for it."""
+    kind, simulator, preset = kind_of(env), type(env.unwrapped), getattr(args, "preset", "")
+    sepsis = "sepsis" if kind == "table" and simulator.__name__ == "ICUSepsisEnv" else ""
+    task = simulator.__name__ if kind == "box" and simulator.__module__.startswith("gymnasium.") else ""
+    if preset == "auto" and f"fast {task}" in DEFAULTS and not args.resume:
+        preset = "fast"
+    return preset, ["all", kind, sepsis, preset, *(f"{preset} {row}" for row in (kind, sepsis, task))]
+
+
 def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
     """The settings with all that was left open filled in. From here on they are only read."""
     cores, spec, env_id = allowed_cores(), env.unwrapped.spec, args.env_id
     if args.from_env_fn and not args.resume and env_id == Args.env_id:
         env_id = spec.id if spec else type(env.unwrapped).__name__
     milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
-    defaults: dict[str, Any] = dict(
+    usual = {name: value.real for name, value in vars(args).items() if hasattr(value, "is_default")}
+    defaults: dict[str, Any] = usual | dict(
         threads=min(max(cores // 2, 1), 4),
         pb_workers=min(cores, 8) if cores > 1 else 0,
         max_episode_steps=min(time_limits(env), default=None),
-        shrink_rewards=True,
-        eval_frequency=5_000 if needs_tests(args) else 0,
-    )
-    sepsis = kind_of(env) == "table" and type(env.unwrapped).__name__ == "ICUSepsisEnv"
-    for row in "all", kind_of(env), "sepsis" if sepsis else "", getattr(args, "preset", ""):
+        shrink_rewards=True, norm_rewards=False, layer_norm=False, onednn=mkl_is_held_back(),
+        final_policy="last", eval_frequency=5_000,
+    )  # fmt: skip
+    preset, rows = rows_for(args, env)
+    for row in rows:
         defaults |= DEFAULTS.get(row, {})
     if getattr(args, "alpha", None) is not None:
         defaults["alpha_decay"] = 1  # the user's alpha stays as given
+    if args.eval_frequency == 0:
+        defaults["final_policy"] = "last"
+    if getattr(args, "stop_when_certified", False):
+        defaults["eval_frequency"] = 5_000
+    elif (args.final_policy or defaults["final_policy"]) == "last":
+        defaults["eval_frequency"] = 0
     run_dir = args.run_dir or "runs/" + file_name(f"{env_id}__{args.exp_name}__{args.seed}__{milliseconds}")
-    left_open = {name: value for name, value in defaults.items() if getattr(args, name, 0) is None}
-    return dataclasses.replace(args, **left_open, env_id=env_id, run_dir=run_dir, default_limit=default_limit)
+    chosen = {name: value for name, value in defaults.items() if name in usual or getattr(args, name, 0) is None}
+    chosen |= {"preset": preset} if preset else {}
+    return dataclasses.replace(args, **chosen, env_id=env_id, run_dir=run_dir, default_limit=default_limit)
 
 
 @explained_failures()
@@ -2566,13 +2686,14 @@ def catching_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
 class Speedometer:
     """The speed and the time left: a bar on a terminal, and elsewhere a line now and then."""
 
-    def __init__(self, step: int, progress: float) -> None:
-        self.first_step, self.started = step, time.time()
+    def __init__(self, step: int, progress: float, earlier: tuple[int, float]) -> None:
+        self.first_step, self.started, self.earlier = step, time.time(), earlier
         self.shown, self.pace_from = self.started, (self.started, step, progress)
         self.bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None, leave=False)
 
-    def speed(self, step: int) -> int:
-        return int((step - self.first_step) / (time.time() - self.started))
+    def timed(self, step: int) -> tuple[int, float]:
+        """Steps and seconds so far, with those before a resume."""
+        return self.earlier[0] + step - self.first_step, self.earlier[1] + time.time() - self.started
 
     def show(self, step: int, progress: float, recent_return: float, warming_up: bool) -> None:
         now, (then, first, start) = time.time(), self.pace_from
@@ -2775,7 +2896,8 @@ class Run:
     """Where training stands, and its rows of metrics. It ties together the run folder's pieces above."""
 
     LOGS = ("metrics.jsonl", "certificates.jsonl")
-    SAVED = tuple("step episodes lengths window extras last_row recent_return worst_episode reward_unit id".split())
+    SAVED = ("step", "episodes", "lengths", "window", "extras", "last_row", "recent_return", "worst_episode",
+             "reward_unit", "timed", "id")  # fmt: skip
 
     def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
         self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
@@ -2788,6 +2910,7 @@ class Run:
         self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
         self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
         self.extras: dict[str, list[float]] = {}  # and those episodes' costs and successes
+        self.timed = (0, 0.0)  # the steps and seconds behind charts/SPS, at the last row
         self.worst_episode = (math.inf, 0)  # its return, and the step at which it ended
         self.reward_unit, self.signalled = 1.0, 0.0  # see --shrink-rewards, and `on_signal`
         self.in_episode, self.stopped, self.recent_return, self.id = False, False, math.nan, uuid.uuid4().hex[:12]
@@ -2820,8 +2943,9 @@ class Run:
             if self.args.capture_video:
                 folder, prefix = str(self.dir / "videos"), f"from-step-{self.step}"
                 self.env = gym.wrappers.RecordVideo(self.env, folder, name_prefix=prefix)
-            say(f"{SCRIPT} on {self.args.env_id}, from step {self.step:,}, in {self.dir}")
-            self.meter = Speedometer(self.step, self.progress())
+            preset = f" with --preset {name}" if (name := getattr(self.args, "preset", "auto")) != "auto" else ""
+            say(f"{SCRIPT} on {self.args.env_id}{preset}, from step {self.step:,}, in {self.dir}")
+            self.meter = Speedometer(self.step, self.progress(), self.timed)
             stack.enter_context(self.meter.bar)
             self.cleanup = stack.pop_all()
         return self
@@ -2852,7 +2976,8 @@ class Run:
         self.tracker.log(row, self.step)
 
     def log_losses(self, losses: dict[str, Any]) -> None:
-        self.log({"charts/SPS": self.meter.speed(self.step)} | prefixed("losses", losses))
+        steps, seconds = self.timed = self.meter.timed(self.step)
+        self.log({"charts/SPS": round(steps / seconds)} | prefixed("losses", losses))
         self.meter.show(self.step, self.progress(), self.recent_return, warming_up=not losses)
 
     def take_in(self, reward: Any, info: dict[str, Any], extras: dict[str, float]) -> float:

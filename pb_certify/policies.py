@@ -70,7 +70,7 @@ class Normalize(nn.Module):
         self.mean += share * shift
 
     def forward(self, x: Tensor) -> Tensor:
-        return ((x - self.mean) * (self.var + 1e-8).rsqrt()).clamp(-10, 10)
+        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
 
 
 class Table(nn.Module):

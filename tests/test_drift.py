@@ -28,13 +28,10 @@ def test_an_edit_is_noticed_and_can_be_copied_to_the_twins(tmp_path):
 
 @each(PB_SAC)
 def test_pb_sac_and_the_baseline_have_the_same_defaults(script):
-    ours, baseline = importlib.import_module(script), importlib.import_module("sac_baseline")
-
-    def settled(module, rows):
-        table = {name: value for row in rows for name, value in module.DEFAULTS.get(row, {}).items()}
-        return {name: table.get(name) if value is None else value for name, value in vars(module.Args()).items()}
-
-    for kind in [["box"]] if script == "pb_sac_continuous" else [["vector"], ["table"], ["table", "sepsis"]]:
-        for preset in "auto", "paper":
-            a, b = (settled(module, ["all", *kind, preset]) for module in (ours, baseline))
-            assert {name for name in a.keys() & b.keys() if a[name] != b[name]} <= {"exp_name", "env_id"}
+    modules = [importlib.import_module(name) for name in (script, "sac_baseline")]
+    box = ["Pendulum-v1", "Humanoid-v5", "Walker2d-v5", "HalfCheetah-v5"]
+    for env_id in box if script == "pb_sac_continuous" else ["CartPole-v1", "FrozenLake-v1", "Sepsis/ICU-Sepsis-v2"]:
+        env = modules[0].env_factory(env_id, {})()
+        for preset in "auto", "fast", "cleanrl", "paper":
+            a, b = (vars(module.settled(module.Args(preset=preset), env, False)) for module in modules)
+            assert {name for name in a.keys() & b.keys() if a[name] != b[name]} <= {"exp_name", "env_id", "run_dir"}

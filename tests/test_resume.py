@@ -40,9 +40,9 @@ def launch(script, folder, env, **changes):
     return start(script, *words, env=env, start_new_session=True)
 
 
-def assert_resumes_exactly(script, folder):
+def assert_resumes_exactly(script, folder, **changes):
     assert call(script, resume=str(folder)) == 0
-    whole = train(script, folder.parent / "whole", **tripped(script))
+    whole = train(script, folder.parent / "whole", **tripped(script), **changes)
     assert torch.equal(weights(folder), weights(whole))
     ours, theirs = (sorted(repr(sorted((row | {"charts/SPS": 0}).items())) for row in rows(f)) for f in (folder, whole))
     assert ours == theirs
@@ -57,6 +57,15 @@ def test_a_run_stopped_in_mid_episode_ends_as_if_it_never_stopped(script, name, 
     step = load(tmp_path / "run" / "checkpoint.pt")["run"]["step"]
     assert 273 < step < 293 if name == "SIGTERM" else 200 <= step < 220
     assert_resumes_exactly(script, tmp_path / "run")
+
+
+@pytest.mark.slow
+@each(["pb_sac_continuous", "sac_baseline"])
+def test_a_fast_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp_path):
+    fast = dict(preset="fast", eval_frequency=500, eval_episodes=1)
+    finish(launch(script, tmp_path / "run", {"TRIP": "SIGKILL:273"}, **fast), -9)
+    assert 200 <= load(tmp_path / "run" / "checkpoint.pt")["run"]["step"] < 220
+    assert_resumes_exactly(script, tmp_path / "run", **fast)
 
 
 def wait_for(condition):

@@ -2,13 +2,17 @@
 
     python benchmark/launch.py sepsis
     python benchmark/launch.py mujoco --seeds 1 2 3 --jobs 2 --total-timesteps 100000 --track
+    python benchmark/launch.py --envs Pendulum-v1 --variants pb_sac "mine=my_sac.py --tau 0.01" --out runs/mine
 
-Any other flag goes to each training script that has it.
+A variant is one of ours by its name, or your own as "NAME=SCRIPT FLAGS". SCRIPT is the path of your copy, the name of
+one of our scripts, or pb_sac for the one that fits the actions. Any other flag goes to each script that has it.
 """
 
 import argparse
 import dataclasses
-import importlib
+import functools
+import importlib.util
+import itertools
 import shlex
 import signal
 import subprocess
@@ -16,8 +20,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
-from sac_baseline import allowed_cores, env_factory, file_name, kind_of
+from sac_baseline import allowed_cores, env_factory, file_name, kind_of, sha256_of
 
 ROOT = Path(__file__).resolve().parents[1]
 SEPSIS = "Sepsis/ICU-Sepsis-v2"
@@ -35,7 +40,33 @@ SUITES = {
             "paper": "pb_sac --preset paper",
         },
     ),
+    "ingredients": (
+        ["Humanoid-v5", "HalfCheetah-v5"],
+        {
+            "fast": "sac_baseline --preset fast",
+            "raw_observations": "sac_baseline --preset fast --no-norm-obs",
+            "raw_rewards": "sac_baseline --preset fast --no-norm-rewards",
+            "plain_critics": "sac_baseline --preset fast --no-layer-norm",
+            "one_step": "sac_baseline --preset fast --n-step 1",
+        },
+    ),
 }
+SET_HERE = {"--seed", "--env-id", "--exp-name", "--run-dir", "--resume"}
+
+
+def path_of(script: str) -> Path:
+    """One of ours by its name, or the user's by its path."""
+    return Path(script) if script.endswith(".py") else ROOT / f"{script}.py"
+
+
+@functools.cache
+def settings_in(script: str) -> set[str]:
+    """The fields of a script's `Args`. Importing a script starts nothing."""
+    spec: Any = importlib.util.spec_from_file_location(f"launched_{file_name(script)}", path_of(script))
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with mock.patch.object(sys, "path", [str(path_of(script).parent), *sys.path]):  # as when it is run
+        spec.loader.exec_module(module)
+    return {field.name for field in dataclasses.fields(module.Args)}
 
 
 @dataclasses.dataclass
@@ -52,16 +83,23 @@ class Job:
         done = self.beside(".done")
         return done.exists() and done.read_text() == shlex.join(self.flags) and (self.folder / "policy.pt").exists()
 
+    def edited(self) -> bool:
+        """Whether the run began with another version of the user's script."""
+        began, note = (self.folder / "checkpoint.pt").exists(), self.beside(".sha256")
+        return began and note.exists() and note.read_text() != sha256_of(path_of(self.script))
+
     def command(self, cores: int) -> list[str]:
         place = "--resume" if (self.folder / "checkpoint.pt").exists() else "--run-dir"
         share = ["--threads", str(min(max(cores // 2, 1), 4))]
-        if self.script.startswith("pb_sac"):
+        if "pb_workers" in settings_in(self.script):
             most = 1 if SEPSIS in self.flags else 8  # the scripts' own caps: each worker holds torch and an environment
             share += ["--pb-workers", str(min(cores, most) if cores > 1 else 0)]
-        return [sys.executable, str(ROOT / f"{self.script}.py"), place, str(self.folder), *share, *self.flags]
+        return [sys.executable, str(path_of(self.script)), place, str(self.folder), *share, *self.flags]
 
     def start(self, cores: int, **options: Any) -> subprocess.Popen:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
+        if self.script.endswith(".py"):
+            self.beside(".sha256").write_text(str(sha256_of(path_of(self.script))))
         say(f"started   {self.folder}")
         with self.beside(".log").open("a") as log:
             return subprocess.Popen(self.command(cores), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
@@ -84,32 +122,61 @@ def say(line: str) -> None:
 
 def flags_for(script: str, words: list[str]) -> dict[int, str]:
     """The words, by position, that are flags of this script or their values."""
-    names = {field.name for field in dataclasses.fields(importlib.import_module(script).Args)}
     kept, keeping = {}, False
     for position, word in enumerate(words):
         if word.startswith("--"):
-            keeping = word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") in names
+            keeping = word[2:].partition("=")[0].replace("-", "_").removeprefix("no_") in settings_in(script)
         if keeping:
             kept[position] = word
     return kept
 
 
+def variant(text: str, known: dict[str, str]) -> tuple[str, list[str]]:
+    """The name, and the script with its flags."""
+    name, own, command = text.partition("=")
+    if not own and name not in known:
+        raise ValueError(f'it is none of {", ".join(known)}; give your own as "NAME=SCRIPT FLAGS"')
+    if not name or name != file_name(name) or name.startswith("-"):
+        raise ValueError("a name is made of letters, digits, _, . and -")
+    script, *flags = shlex.split(command if own else known[name]) or [""]
+    if script != "pb_sac" and not path_of(script).is_file():
+        raise ValueError(f"there is no script {script!r}")
+    if taken := {word.partition("=")[0] for word in flags} & SET_HERE:
+        raise ValueError(f"the launcher sets {', '.join(taken)} itself")
+    return name, [script, *flags]
+
+
+def variants_of(args: argparse.Namespace, parser: argparse.ArgumentParser) -> dict[str, list[str]]:
+    everywhere = {name: command for _, variants in SUITES.values() for name, command in variants.items()}
+    chosen: dict[str, list[str]] = {}
+    for text in args.variants or SUITES[args.suite][1]:
+        try:
+            name, words = variant(text, everywhere)
+            if words[0] != "pb_sac":
+                settings_in(words[0])
+        except Exception as error:  # the user's script may raise anything
+            parser.error(f"can't use the variant {text!r}: {error}")
+        if chosen.setdefault(name, words) != words:
+            parser.error(f"two variants are named {name}")
+    return chosen
+
+
 def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentParser) -> list[Job]:
-    envs, variants = SUITES[args.suite]
-    if unknown := set(args.variants or ()) - set(variants):
-        parser.error(f"{args.suite} has the variants {', '.join(variants)}, and not {', '.join(unknown)}")
-    jobs, used = [], set()
-    for env_id in dict.fromkeys(args.envs or envs):
+    variants, jobs, used = variants_of(args, parser), [], set()
+    for env_id in dict.fromkeys(args.envs or SUITES[args.suite][0]):
         with env_factory(env_id, {})() as env:
             pb_sac = "pb_sac_continuous" if kind_of(env) == "box" else "pb_sac_discrete"
-        for seed in dict.fromkeys(args.seeds):
-            for name in dict.fromkeys(args.variants or variants):
-                script, *own = variants[name].split()
-                script = pb_sac if script == "pb_sac" else script
-                kept = flags_for(script, passed)
-                used |= set(kept)
-                flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *kept.values(), *own]
-                jobs.append(Job(script, flags, args.out / file_name(f"{env_id}__{name}__{seed}")))
+        for seed, (name, (script, *own)) in itertools.product(dict.fromkeys(args.seeds), variants.items()):
+            script = pb_sac if script == "pb_sac" else script
+            if unknown := [word for position, word in enumerate(own) if position not in flags_for(script, own)]:
+                parser.error(f"the script of the variant {name} does not take {shlex.join(unknown)}")
+            kept = flags_for(script, passed)
+            used |= set(kept)
+            flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *kept.values(), *own]
+            jobs.append(job := Job(script, flags, args.out / file_name(f"{env_id}__{name}__{seed}")))
+            if job.edited():
+                cure = f"give the variant a new name, or to go on all the same, delete {job.beside('.sha256')}"
+                parser.error(f"{script} was edited after {job.folder} began: {cure}")
     if unused := [word for position, word in enumerate(passed) if position not in used]:
         parser.error(f"no script of this suite takes {shlex.join(unused)}")
     return jobs
@@ -142,18 +209,21 @@ def run_all(jobs: list[Job], parallel: int) -> int:
 def parse(words: list[str], description: str | None) -> tuple[argparse.Namespace, list[Job]]:
     formatter = argparse.RawDescriptionHelpFormatter
     parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
-    parser.add_argument("suite", choices=SUITES)
+    parser.set_defaults(suite=None)
+    if not words or not words[0].startswith("-") or {*SUITES, "-h", "--help"} & set(words):  # or it would take a value
+        parser.add_argument("suite", choices=SUITES, help="may be left out if --envs and --variants are given")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3, 4, 5])
     parser.add_argument("--envs", nargs="+", help="instead of the suite's own")
-    parser.add_argument("--variants", nargs="+", help="only these of the suite's algorithms or ablations")
+    parser.add_argument("--variants", nargs="+", help='instead of those of the suite: names, or "NAME=SCRIPT FLAGS"')
     parser.add_argument("--jobs", type=int, help="runs at a time: by default 1, or under Slurm all")
     parser.add_argument("--out", type=Path, default=Path("runs/paper"), help="where the run folders go")
     parser.add_argument("--list", action="store_true", help="print the commands, and run nothing")
     args, passed = parser.parse_known_args(words)
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
-    ours = {"--seed", "--env-id", "--exp-name", "--run-dir", "--resume"}
-    if taken := {word.partition("=")[0] for word in passed} & ours:
+    if not args.suite and not (args.envs and args.variants):
+        parser.error(f"name a suite ({', '.join(SUITES)}), or give both --envs and --variants")
+    if taken := {word.partition("=")[0] for word in passed} & SET_HERE:
         parser.error(f"the launcher sets {', '.join(taken)} itself: use --seeds, --envs and --out")
     jobs = plan(args, passed, parser)
     if args.list:

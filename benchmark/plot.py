@@ -2,12 +2,15 @@
 
     python benchmark/plot.py runs/paper --out figures
 
-Writes bounds.png, returns.png, mixing.png, results.md, and runs.jsonl, a small file from which all of them rebuild.
-Runs are grouped by environment and --exp-name.
+Writes results.md, returns.png, and for PB-SAC bounds.png and mixing.png; aggregate.png where there are variants to
+compare; and runs.jsonl, a small file from which all of them rebuild. Only runs with the same --exp-name and the same
+settings are pooled, and each such group is labelled with the settings that tell it from the others.
 """
 
 import argparse
+import functools
 import math
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,11 +20,12 @@ import scipy.stats
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
+from matplotlib.transforms import ScaledTranslation
 
-from benchmark.records import RETURN, Record, read_records, write_records
+from benchmark.aggregate import Comparison, comparisons, markdown_row
+from benchmark.experiments import Groups, grouped
+from benchmark.records import RETURN, SECONDS, Record, read_records, write_records
 from certify import round_down
-
-Groups = dict[str, dict[str, list[Record]]]  # by environment, then by experiment
 
 
 def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) -> None:
@@ -38,10 +42,24 @@ def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) ->
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def draw_returns(axes: Axes, experiments: dict[str, list[Record]]) -> None:
-    for name, records in sorted(experiments.items(), key=lambda item: not item[0].startswith("pb_sac")):
-        draw_mean(axes, [record.series(RETURN) for record in records], f"{name} (n = {len(records)})")
+def draw_returns(axes: Axes, experiments: dict[str, list[Record]], by_time: bool = False) -> None:
+    ours_first = sorted(experiments, key=lambda name: (not name.startswith("pb_sac"), not name.startswith("sac")))
+    for name, records in ((name, experiments[name]) for name in ours_first):  # so that they keep their colours
+        curves = [record.series(RETURN) for record in records]
+        for curve, record in zip(curves, records, strict=True) if by_time else ():
+            curve[0] = np.interp(curve[0], *np.c_[[0, 0], record.series(SECONDS)])
+        draw_mean(axes, curves, f"{name} (n = {len(records)})")
     axes.set_ylabel("return in training")
+    if by_time:
+        axes.set_xlabel("seconds of training")
+
+
+def draw_comparison(axes: Axes, comparison: Comparison) -> None:
+    for place, (name, (value, low, high)) in enumerate(comparison.iqm.items()):
+        axes.errorbar(
+            value, -place, xerr=[[max(value - low, 0)], [max(high - value, 0)]], fmt="o", capsize=4, label=name
+        )
+    axes.set(xlabel="interquartile mean of the score", yticks=[], ylim=(0.3 - len(comparison.iqm), 0.7))
 
 
 def draw_bounds(axes: Axes, records: list[Record]) -> None:
@@ -70,16 +88,23 @@ def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:
 
 
 def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], None], note: str) -> None:
+    """Each legend stands below its panel, where it covers nothing."""
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
-    rows = math.ceil(len(panels) / columns)
-    figure = Figure((max(4.6 * columns, 6.5), 3.6 * rows + 0.3), layout="constrained")
+    rows, lines = math.ceil(len(panels) / columns), 0
+    figure = Figure(layout="constrained")
     for place, (title, content) in enumerate(panels.items(), 1):
         axes = figure.add_subplot(rows, columns, place)
         draw(axes, content)
-        axes.set_title(title, parse_math=False)
+        axes.set_title(textwrap.fill(title, 44), parse_math=False)
         axes.grid(alpha=0.3)
-        for text in axes.legend(fontsize="small").get_texts():
+        handles = axes.containers or axes.get_lines()  # left to itself, a legend drops names that start with _
+        labels = [textwrap.fill(str(handle.get_label()), 52) for handle in handles]
+        below = axes.transAxes + ScaledTranslation(0, -0.5, figure.dpi_scale_trans)
+        place_it: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(0, 0), bbox_transform=below)
+        for text in axes.legend(handles, labels, fontsize="small", frameon=False, **place_it).get_texts():
             text.set_parse_math(False)
+        lines = max(lines, sum(label.count("\n") + 1 for label in labels) + len(title) // 44)
+    figure.set_size_inches(max(4.6 * columns, 6.5), (3.5 + 0.19 * lines) * rows + 0.3)
     figure.supxlabel(note, fontsize="small")
     figure.savefig(path, dpi=110)
     print(path)
@@ -93,34 +118,46 @@ def spread(found: list[float | None]) -> str:
     return f"{round_down(float(np.median(values)))} ({round_down(min(values))} to {round_down(max(values))})"
 
 
+def mean_with_interval(values: list[float]) -> str:
+    if len(values) < 2:
+        return f"{values[0]:,.5g}"
+    half = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
+    return f"{np.mean(values):,.5g} ± {float(f'{half:.2g}'):,g}"
+
+
 def results_table(groups: Groups) -> str:
-    lines = ["| Environment | Experiment | Runs (finished) | Steps | Recent return | Certificate | True value |"]
-    lines.append("|---" * 7 + "|")
+    heads = (
+        "Environment, Experiment, Runs (finished), Steps, Recent return, Certificate, True value, Mean recent return"
+    )
+    lines = [markdown_row(heads.split(", ")), "|---" * 8 + "|"]
     for env_id, experiments in groups.items():
         for name, records in experiments.items():
             cells = [env_id, name, f"{len(records)} ({sum(record.finished for record in records)})"]
             cells.append(f"{np.median([record.steps for record in records]):,.0f}")
             for figure in "recent_return", "certificate", "true_value":
                 cells.append(spread([getattr(record, figure) for record in records]))
-            lines.append("| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |")
-    return "\n".join(lines) + "\n\nMedian (range) across runs. Recent: the last tenth of training.\n"
+            lines.append(markdown_row([*cells, mean_with_interval([record.recent_return for record in records])]))
+    note = "Median (range) across runs, and last the mean with its 95% interval. Recent: the last tenth of training."
+    return "\n".join([*lines, "", note, ""])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", type=Path, help="run folders, folders that hold them, or runs.jsonl files")
     parser.add_argument("--out", type=Path, default=Path("figures"))
+    parser.add_argument("--x", choices=["steps", "time"], default="steps", help="what returns are plotted against")
     args = parser.parse_args()
     try:
         runs = read_records(args.runs)
+        if args.x == "time" and (untimed := [record for record in runs if not record.series(SECONDS).size]):
+            raise ValueError(f"{untimed[0].exp_name} on {untimed[0].env_id} has no times on record: name its folder")
         args.out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    groups: Groups = {}
-    for record in runs:
-        groups.setdefault(record.env_id, {}).setdefault(record.exp_name, []).append(record)
+    groups = grouped(runs)
     write_records(args.out / "runs.jsonl", runs)
-    save_panels(args.out / "returns.png", groups, draw_returns, "Bands: 95% intervals across seeds.")
+    draw = functools.partial(draw_returns, by_time=args.x == "time")
+    save_panels(args.out / "returns.png", groups, draw, "Bands: 95% intervals across seeds.")
     cycles = {
         f"{env_id}: {name}": cycled
         for env_id, experiments in groups.items()
@@ -132,7 +169,11 @@ def main() -> None:
         save_panels(args.out / "bounds.png", cycles, draw_bounds, note)
         note = "A point for each cycle. Eq. 9 makes the gap grow with the square root of the mixing time."
         save_panels(args.out / "mixing.png", {"Mixing time and the paper's bound": cycles}, draw_mixing, note)
-    (args.out / "results.md").write_text(table := results_table(groups))
+    if compared := comparisons(groups):
+        note = "0 is the worst start on a task, and 1 its best run. Bars: 95% stratified bootstrap intervals."
+        save_panels(args.out / "aggregate.png", {each.title: each for each in compared}, draw_comparison, note)
+    table = "\n".join([results_table(groups), *(each.markdown() for each in compared)])
+    (args.out / "results.md").write_text(table, encoding="utf-8")
     print(table)
 
 

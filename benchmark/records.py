@@ -4,15 +4,20 @@ import contextlib
 import dataclasses
 import json
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from benchmark.sepsis_value import saved_probabilities, true_value
+from sac_baseline import RELEASED
 
 RETURN = "charts/episodic_return"
 CYCLE = "q_value empirical_return paper_bound uncertainty_term mixing_time r_max kl_div".split()
 BINS = 40  # points on a return curve
+SECONDS = "seconds"  # a curve of the time spent training
+# What may differ between runs of one experiment: where they ran, and what they wrote down.
+INCIDENTAL = """format versions env_id exp_name seed run_dir resume threads pb_workers cuda onednn torch_deterministic
+    track wandb_project_name wandb_entity capture_video checkpoint_frequency log_frequency default_limit""".split()
 
 
 @dataclasses.dataclass
@@ -27,6 +32,7 @@ class Record:
     certificate: float | None
     true_value: float | None
     curves: dict[str, list[list[float | None]]]  # for each metric, the steps and the values
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # empty in a file that predates them
 
     def series(self, metric: str) -> np.ndarray:
         """(2, n): the steps and the values, NaN where a bound was withheld."""
@@ -45,6 +51,9 @@ class Record:
             raise ValueError("it has finished no episode yet")
         curves = {RETURN: np.array([part.mean(0) for part in np.array_split(returns, min(BINS, len(returns)))])}
         curves |= {name: logged(name) for name in (*(f"pac_bayes/{name}" for name in CYCLE), "certificate/lower_bound")}
+        if (speeds := logged("charts/SPS")).size:
+            speeds = speeds[np.linspace(0, len(speeds) - 1, min(BINS, len(speeds))).astype(int)]
+            curves[SECONDS] = np.c_[speeds[:, 0], np.maximum.accumulate(speeds[:, 0] / speeds[:, 1].clip(min=1))]
         # A run that is being made longer still has the policy and the certificate of its first end.
         steps, final, exact = rows[-1]["global_step"], logged("final/lower_bound"), None
         policy = folder / "policy.pt"
@@ -67,7 +76,18 @@ class Record:
                 for name, curve in curves.items()
                 if curve.size
             },
+            settings=settings_of(config),
         )
+
+
+def settings_of(config: dict[str, Any]) -> dict[str, Any]:
+    """What makes a run the experiment that it is. An older run gets the values that it behaved by."""
+    sac, pb_sac = "q_lr" in config, "delta" in config
+    applies = dict.fromkeys(["n_step", "norm_rewards", "layer_norm"], sac)
+    applies |= dict.fromkeys(["clip_below", "stop_when_certified"], pb_sac)
+    older = {name: value for name, value in RELEASED.items() if applies.get(name, True)}
+    kept = {name: value for name, value in sorted((older | config).items()) if name not in INCIDENTAL}
+    return kept | {name: int(value) for name, value in kept.items() if isinstance(value, float) and value.is_integer()}
 
 
 def short(value: float) -> float | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, finish, flags, read_json, snapshot, start
 
-from benchmark.launch import Job
+from benchmark.launch import Job, parse
 
 TINY = flags(total_timesteps=60, learning_starts=20, hidden_size=8, cert_episodes=5, return_min=0, threshold=1_000)
 SWEEP = ["sepsis", "--envs", "toy_envs:Pick-v0", "--seeds", "7", "--out", "my runs", "--variants", "pb_sac", "dqn"]
@@ -81,3 +81,49 @@ def test_a_slurm_task_checkpoints_when_signalled_and_asks_to_requeue_only_when_o
     assert "Stopped at step" in (tmp_path / "my runs" / f"{folders[1].name}.log").read_text()
     asked = [path.read_text().split() for path in tmp_path.glob("scontrol.called")]
     assert asked == ([["requeue", "42_1"]] if out_of_time else [])
+
+
+@pytest.fixture
+def mine(tmp_path):
+    source = (ROOT / "dqn_baseline.py").read_text()
+    path = tmp_path / "my scripts" / "edited.py"
+    path.parent.mkdir()
+    path.write_text(
+        source.replace("    _: dataclasses.KW_ONLY\n", "    _: dataclasses.KW_ONLY\n    bonus: float = 0\n")
+    )
+    return path
+
+
+OWN = ["--envs", "toy_envs:Pick-v0", "--seeds", "7", "--total-timesteps", "30", "--variants"]
+
+
+@pytest.mark.slow
+def test_the_users_script_runs_beside_ours_and_an_edit_is_not_mixed_into_its_runs(tmp_path, mine, cluster, capsys):
+    words = [*OWN, "dqn", "mine='my scripts/edited.py' --bonus 2"]
+    assert [job.script for job in parse(words, "")[1]] == ["dqn_baseline", "my scripts/edited.py"]
+    finish(start(SLURM, "task", *words, env=cluster))
+    config = read_json(tmp_path / "runs" / "paper" / "toy_envs_Pick-v0__mine__7" / "config.json")
+    assert (config["script"], config["bonus"], config["total_timesteps"]) == ("edited", 2, 30)
+    assert [job.finished() for job in parse(words, "")[1]] == [False, True]
+    mine.write_text(mine.read_text() + "# another idea\n")
+    with pytest.raises(SystemExit, match="2"):
+        parse(words, "")
+    assert "edited.py was edited after" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variants", "cause"),
+    [
+        (["dqm"], "it is none of"),
+        (["mine=absent.py"], "no script 'absent.py'"),
+        (["mine="], "no script ''"),
+        (["../up=pb_sac"], "a name is made of"),
+        (["mine=dqn_baseline --gama 1"], "does not take --gama 1"),
+        (["mine=pb_sac --seed 3"], "the launcher sets --seed"),
+        (["a=pb_sac", "a=dqn_baseline"], "two variants are named a"),
+    ],
+)
+def test_a_bad_variant_is_refused_before_any_run(variants, cause, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        parse([*OWN, *variants], "")
+    assert cause in capsys.readouterr().err and not list(tmp_path.iterdir())

@@ -1,11 +1,13 @@
 """The figures, their small data file, and the W&B workspace."""
 
+import json
+
 import imageio.v3 as imageio
 import numpy as np
 import pytest
 from helpers import ROOT, column, read_json, rows, snapshot, train
 
-from benchmark import dashboard, plot, records
+from benchmark import aggregate, dashboard, experiments, plot, records
 
 
 @pytest.fixture
@@ -64,3 +66,68 @@ def test_every_panel_of_the_workspace_shows_what_a_real_run_logs(tmp_path):
         len(shown) == 5 and groups == ["env_id", "exp_name"] and set(groups) <= set(read_json(folder / "config.json"))
     )
     assert '"value":"my_env:It\'s-v0"' in view._to_model().spec.model_dump_json()  # what `save` would send
+
+
+def made_up(folder, seed, level, env_id="Task-v0", speed=100, **config):
+    """A finished run whose return climbs from 0 to `level`."""
+    folder.mkdir(parents=True)
+    config = dict(env_id=env_id, exp_name="sac", seed=seed, run_dir=str(folder), q_lr=0.001, tau=0.005) | config
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "policy.pt").touch()
+    logged = [
+        {"global_step": step, "charts/episodic_return": level * (step > 100), "charts/SPS": speed}
+        for step in range(100, 1_001, 100)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in logged))
+
+
+@pytest.fixture
+def no_exact_values(monkeypatch):
+    def not_sepsis(path):
+        raise ValueError
+
+    monkeypatch.setattr(records, "saved_probabilities", not_sepsis)
+
+
+def test_runs_that_differ_in_a_setting_are_never_pooled_and_the_label_says_which(tmp_path, no_exact_values):
+    made_up(tmp_path / "a", 1, 1, threads=1, gamma=1)
+    made_up(tmp_path / "b", 2, 1, threads=4, gamma=1.0, n_step=1)  # the other predates this setting
+    made_up(tmp_path / "again", 2, 1, gamma=1)
+    made_up(tmp_path / "c", 1, 1, tau=0.01, gamma=1)
+    made_up(tmp_path / "d", 1, 1, tau=0.01, gamma=1, own_flag=True)
+    groups = experiments.grouped(records.read_records([tmp_path]))["Task-v0"]
+    assert {name: sorted(run.seed for run in runs) for name, runs in groups.items()} == {
+        "sac, tau=0.005": [1, 2],
+        "sac, tau=0.01": [1],
+        "sac, own_flag=true, tau=0.01": [1],
+    }
+
+
+def test_the_aggregates_match_values_worked_by_hand():
+    ours, theirs = [np.array([0.0, 2, 4, 100]), np.array([1.0, 1, 3, 9])], [np.array([2.0, 3]), np.array([10.0, 10])]
+    assert aggregate.interquartile_mean(ours) == pytest.approx((1 + 2 + 3 + 4) / 4)
+    assert aggregate.chance_to_beat(ours, theirs) == pytest.approx((4.5 / 8 + 0) / 2)
+    apart = [np.zeros(3), np.ones(3)]  # runs stay in their task, so there is nothing to resample
+    assert aggregate.bootstrap(aggregate.interquartile_mean, apart) == (0.5, 0.5, 0.5)
+    value, low, high = aggregate.bootstrap(aggregate.interquartile_mean, ours)
+    assert low < value < high
+
+
+@pytest.mark.slow
+def test_variants_are_compared_across_tasks_against_time_and_no_legend_covers_a_curve(
+    tmp_path, draw, monkeypatch, no_exact_values
+):
+    for env_id, scale in ("A-v0", 1), ("B-v0", 1_000):
+        for seed in 1, 2, 3:
+            made_up(tmp_path / "runs" / f"{env_id}{seed}", seed, scale * seed, env_id)
+            made_up(tmp_path / "runs" / f"{env_id}{seed}_", seed, scale * (7 + seed), env_id, 50, exp_name="_mine")
+    figures, save = [], plot.Figure.savefig
+    monkeypatch.setattr(plot.Figure, "savefig", lambda self, *a, **k: figures.append(self) or save(self, *a, **k))
+    draw("runs", "--x", "time")
+    table = (tmp_path / "figures" / "results.md").read_text()
+    assert "| 2 ± 2.5 |" in table and "| _mine | 0.90 (0.80 to 1.00) |  | 1.00 (1.00 to 1.00) |" in table
+    assert sorted(line.get_xdata()[-1] for line in figures[0].axes[0].lines) == [10, 20] and len(figures) == 2
+    for figure in figures:
+        for legend in (axes.get_legend() for axes in figure.axes):
+            assert len(legend.get_texts()) == 2
+            assert not any(legend.get_window_extent().overlaps(axes.get_window_extent()) for axes in figure.axes)

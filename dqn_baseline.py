@@ -532,6 +532,9 @@ class ReplayBuffer:
     def last_reward(self) -> float:
         return float(self.rows["reward"][(self.written - 1) % self.size])
 
+    def observations(self, count: int, rng: np.random.Generator) -> Tensor:
+        return torch.as_tensor(self.rows["obs"][rng.integers(min(self.written, self.size), size=count)])
+
     def observations_since(self, row: int) -> Tensor:
         return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
 
@@ -1030,6 +1033,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
     final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
+    pb_explore=0.0,
 )  # fmt: skip
 
 

@@ -140,7 +140,7 @@ class Args:
     """width of the two hidden layers"""
     buffer_size: int = 1_000_000
     """observations that the replay buffer holds"""
-    gamma: float = UsualFloat(0.99)
+    gamma: float = 0.99
     """discount factor"""
     tau: float = UsualFloat(0.005)
     """how far the target critics move towards the critics in one update"""
@@ -150,7 +150,7 @@ class Args:
     """steps of random actions before the first update"""
     policy_lr: float = UsualFloat(3e-4)
     """learning rate of the actor"""
-    q_lr: float = UsualFloat(1e-3)
+    q_lr: float = 1e-3
     """learning rate of the critics and of alpha"""
     anneal_lr: bool = False
     """lower the critics' learning rate linearly over the run"""
@@ -220,6 +220,8 @@ class Args:
     """which becomes policy.pt: the last, or under --preset fast the best"""
     stop_when_certified: bool = False
     """try for a certificate whenever a test looks good enough, and stop at the first to reach --threshold"""
+    pb_explore: float = 0.0
+    """the share of training episodes that act with one widened draw from the posterior; 0.5 for sparse rewards"""
     clip_below: float | None = None
     """certify the mean of max(return, this value), which needs no floor"""
     norm_obs: Auto[bool] = AUTO
@@ -252,13 +254,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         total_timesteps=1_000_000, checkpoint_frequency=20_000, log_frequency=100, cert_episodes=1_000,
         pb_init_std=0.003, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
     ),
-    "fast": dict(final_policy="best", eval_frequency=50_000, pb_trajectories=100),
+    "fast": dict(final_policy="best", eval_frequency=25_000, pb_trajectories=100),
     "fast box": dict(
-        hidden_size=128, norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8,
-        policy_updates=1, policy_lr=1e-3, q_lr=1e-3, gamma=0.99, tau=0.01, alpha=0.01, target_entropy_scale=0.5,
-        cert_episodes=200,
+        norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8, policy_updates=1,
+        policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5, cert_episodes=200,
     ),
-    "fast HumanoidEnv": {},
+    "fast HumanoidEnv": dict(hidden_size=128),
     "fast Walker2dEnv": {},
     "fast HalfCheetahEnv": dict(n_step=1, update_frequency=4, tau=0.02, target_entropy_scale=1.0),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
@@ -277,7 +278,9 @@ def main(args: Args, env_fn: "EnvFn | None" = None) -> int:
 
     with contextlib.closing(pac_bayes.workers), Run(args, env, agent, buffer, pac_bayes=pac_bayes.state) as run:
         run.between_episodes = pac_bayes.try_to_stop
-        for reward in collect(run.env, agent, buffer, run):  # act, and store the step
+        for reward in collect(
+            run.env, Explorer(agent, buffer, pac_bayes.state), buffer, run
+        ):  # act, and store the step
             agent.learn(buffer, run)  # SAC's updates
             pac_bayes.watch(reward, run)
             if args.pb_update_freq and run.step % args.pb_update_freq == 0:
@@ -564,6 +567,9 @@ class GaussianActor(ContinuousPolicy):
     def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor, mask: Tensor) -> Tensor:
         """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
         return critics(normalized(self.net, obs), outputs[:, : self.size].tanh()).amin(0)
+
+    def best(self, outputs: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        return np.tanh(outputs[: self.size])
 
     def reference_entropy(self, mask: Tensor) -> float:
         return -self.size
@@ -947,6 +953,38 @@ class PacBayes:
         return facts | self.certifier.certify(Claim.of(facts), rewards, lengths, counted, low)
 
 
+class Explorer:
+    """Stands for the agent in `collect`. Under --pb-explore, some episodes act with one theta from start to end, which
+    keeps to a direction for long enough to find a distant reward. No certificate counts these episodes."""
+
+    def __init__(self, agent: SAC, buffer: "ReplayBuffer", posterior: "PacBayesState") -> None:
+        self.agent, self.policy, self.losses = agent, agent.policy, agent.losses
+        self.buffer, self.posterior = buffer, posterior
+        self.outputs: Callable[[Any], np.ndarray] | None = None  # of this episode's theta
+
+    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
+        if run.args.pb_explore and not run.in_episode:
+            self.outputs, share = None, run.args.pb_explore
+            if math.ceil(share * (run.episodes + 1)) > math.ceil(share * run.episodes):  # evenly, from the first on
+                twin = self.draw(np.random.default_rng(seed_for(run.args.seed, "explore", run.episodes)))
+                self.outputs = in_numpy(twin.net) or twin.outputs
+        if self.outputs is None:
+            return self.agent.explore(features, mask, run)
+        return self.policy.best(self.outputs(features), mask)
+
+    def draw(self, rng: np.random.Generator) -> Any:
+        """The actor plus the posterior's noise, scaled to move its outputs by about 1 on the states seen so far.
+        The scale does not rest on the critic, so it can't collapse while there is no reward."""
+        twin, obs = frozen(self.policy), self.buffer.observations(128, rng)
+        theta, plain, std = as_vector(twin.net), twin.net(obs), self.posterior["std"]
+        noise = 0.1 * std / std.mean() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
+        for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
+            nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
+            noise /= (twin.net(obs) - plain).square().mean().item() ** 0.25 or 1
+        nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
+        return twin
+
+
 # --------------------------------------------------------------------------------------------------------- certificates
 
 
@@ -1207,6 +1245,9 @@ class ReplayBuffer:
 
     def last_reward(self) -> float:
         return float(self.rows["reward"][(self.written - 1) % self.size])
+
+    def observations(self, count: int, rng: np.random.Generator) -> Tensor:
+        return torch.as_tensor(self.rows["obs"][rng.integers(min(self.written, self.size), size=count)])
 
     def observations_since(self, row: int) -> Tensor:
         return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
@@ -2126,7 +2167,7 @@ def check_sac(args: Args) -> None:
 def check_pac_bayes(args: Args) -> None:
     require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")
     require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
-    require(args, "pb_lambda pb_lambda_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "pb_init_std", lambda x: x > 0, "above 0")
     require(args, "delta", lambda x: 0 < x < 1, "between 0 and 1 (0.05 gives 95% confidence)")
     require(args, "reward_min return_min clip_below threshold", math.isfinite, "a finite number")
@@ -2208,6 +2249,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
     final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
+    pb_explore=0.0,
 )  # fmt: skip
 
 

@@ -222,6 +222,8 @@ class Args:
     """which becomes policy.pt: the last, or under --preset fast the best"""
     stop_when_certified: bool = False
     """try for a certificate whenever a test looks good enough, and stop at the first to reach --threshold"""
+    pb_explore: float = 0.0
+    """the share of training episodes that act with one widened draw from the posterior; 0.5 for sparse rewards"""
     clip_below: float | None = None
     """certify the mean of max(return, this value), which needs no floor"""
     norm_obs: Auto[bool] = AUTO
@@ -276,7 +278,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         alpha=0.01, alpha_decay=0.4,
         pb_workers=1,  # a cycle from the tables is one short job
     ),
-    "fast": dict(final_policy="best", eval_frequency=50_000, pb_trajectories=100),
+    "fast": dict(final_policy="best", eval_frequency=25_000, pb_trajectories=100),
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "cleanrl table": dict(backup_entropy=True),
@@ -297,7 +299,9 @@ def main(args: Args, env_fn: "EnvFn | None" = None) -> int:
 
     with contextlib.closing(pac_bayes.workers), Run(args, env, agent, buffer, pac_bayes=pac_bayes.state) as run:
         run.between_episodes = pac_bayes.try_to_stop
-        for reward in collect(run.env, agent, buffer, run):  # act, and store the step
+        for reward in collect(
+            run.env, Explorer(agent, buffer, pac_bayes.state), buffer, run
+        ):  # act, and store the step
             agent.learn(buffer, run)  # SAC's updates
             pac_bayes.watch(reward, run)
             if args.pb_update_freq and run.step % args.pb_update_freq == 0:
@@ -1019,6 +1023,38 @@ class PacBayes:
         return facts | self.certifier.certify(Claim.of(facts), rewards, lengths, counted, low)
 
 
+class Explorer:
+    """Stands for the agent in `collect`. Under --pb-explore, some episodes act with one theta from start to end, which
+    keeps to a direction for long enough to find a distant reward. No certificate counts these episodes."""
+
+    def __init__(self, agent: SAC, buffer: "ReplayBuffer", posterior: "PacBayesState") -> None:
+        self.agent, self.policy, self.losses = agent, agent.policy, agent.losses
+        self.buffer, self.posterior = buffer, posterior
+        self.outputs: Callable[[Any], np.ndarray] | None = None  # of this episode's theta
+
+    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
+        if run.args.pb_explore and not run.in_episode:
+            self.outputs, share = None, run.args.pb_explore
+            if math.ceil(share * (run.episodes + 1)) > math.ceil(share * run.episodes):  # evenly, from the first on
+                twin = self.draw(np.random.default_rng(seed_for(run.args.seed, "explore", run.episodes)))
+                self.outputs = in_numpy(twin.net) or twin.outputs
+        if self.outputs is None:
+            return self.agent.explore(features, mask, run)
+        return self.policy.best(self.outputs(features), mask)
+
+    def draw(self, rng: np.random.Generator) -> Any:
+        """The actor plus the posterior's noise, scaled to move its outputs by about 1 on the states seen so far.
+        The scale does not rest on the critic, so it can't collapse while there is no reward."""
+        twin, obs = frozen(self.policy), self.buffer.observations(128, rng)
+        theta, plain, std = as_vector(twin.net), twin.net(obs), self.posterior["std"]
+        noise = 0.1 * std / std.mean() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
+        for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
+            nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
+            noise /= (twin.net(obs) - plain).square().mean().item() ** 0.25 or 1
+        nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
+        return twin
+
+
 # --------------------------------------------------------------------------------------------------------- certificates
 
 
@@ -1279,6 +1315,9 @@ class ReplayBuffer:
 
     def last_reward(self) -> float:
         return float(self.rows["reward"][(self.written - 1) % self.size])
+
+    def observations(self, count: int, rng: np.random.Generator) -> Tensor:
+        return torch.as_tensor(self.rows["obs"][rng.integers(min(self.written, self.size), size=count)])
 
     def observations_since(self, row: int) -> Tensor:
         return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
@@ -2251,7 +2290,7 @@ def check_sac(args: Args) -> None:
 def check_pac_bayes(args: Args) -> None:
     require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")
     require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
-    require(args, "pb_lambda pb_lambda_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "pb_init_std", lambda x: x > 0, "above 0")
     require(args, "delta", lambda x: 0 < x < 1, "between 0 and 1 (0.05 gives 95% confidence)")
     require(args, "reward_min return_min clip_below threshold", math.isfinite, "a finite number")
@@ -2340,6 +2379,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
     final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
+    pb_explore=0.0,
 )  # fmt: skip
 
 

@@ -1123,6 +1123,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
     final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
+    pb_explore=0.0,
 )  # fmt: skip
 
 

@@ -224,12 +224,12 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         buffer_size=5_000_000, gamma=1.0, batch_size=8_192, update_frequency=1_024, tau=0.08, policy_lr=0.3, q_lr=3e-3,
         alpha=0.01, alpha_decay=0.4,
     ),
-    "fast": dict(final_policy="best", eval_frequency=50_000),
+    "fast": dict(final_policy="best", eval_frequency=25_000),
     "fast box": dict(
-        hidden_size=128, norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8,
-        policy_updates=1, policy_lr=1e-3, q_lr=1e-3, gamma=0.99, tau=0.01, alpha=0.01, target_entropy_scale=0.5,
+        norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8, policy_updates=1,
+        policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5,
     ),
-    "fast HumanoidEnv": {},
+    "fast HumanoidEnv": dict(hidden_size=128),
     "fast Walker2dEnv": {},
     "fast HalfCheetahEnv": dict(n_step=1, update_frequency=4, tau=0.02, target_entropy_scale=1.0),
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
@@ -612,6 +612,9 @@ class GaussianActor(ContinuousPolicy):
         """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
         return critics(normalized(self.net, obs), outputs[:, : self.size].tanh()).amin(0)
 
+    def best(self, outputs: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        return np.tanh(outputs[: self.size])
+
     def reference_entropy(self, mask: Tensor) -> float:
         return -self.size
 
@@ -841,6 +844,9 @@ class ReplayBuffer:
 
     def last_reward(self) -> float:
         return float(self.rows["reward"][(self.written - 1) % self.size])
+
+    def observations(self, count: int, rng: np.random.Generator) -> Tensor:
+        return torch.as_tensor(self.rows["obs"][rng.integers(min(self.written, self.size), size=count)])
 
     def observations_since(self, row: int) -> Tensor:
         return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
@@ -1389,6 +1395,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
     final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
+    pb_explore=0.0,
 )  # fmt: skip
 
 

@@ -84,7 +84,7 @@ def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     """What makes a run the experiment that it is. An older run gets the values that it behaved by."""
     sac, pb_sac = "q_lr" in config, "delta" in config
     applies = dict.fromkeys(["n_step", "norm_rewards", "layer_norm"], sac)
-    applies |= dict.fromkeys(["clip_below", "stop_when_certified"], pb_sac)
+    applies |= dict.fromkeys(["clip_below", "stop_when_certified", "pb_explore"], pb_sac)
     older = {name: value for name, value in RELEASED.items() if applies.get(name, True)}
     kept = {name: value for name, value in sorted((older | config).items()) if name not in INCIDENTAL}
     return kept | {name: int(value) for name, value in kept.items() if isinstance(value, float) and value.is_integer()}

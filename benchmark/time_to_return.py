@@ -46,10 +46,11 @@ class Referee:
         self.task, self.limit, self.env, self.testing = task, limit, gym.make(task), 0.0
         self.result: Result = dict(reached=False, tests=[])
 
-    def test(self, act: Callable[[Any], Any], step: int) -> float:
+    def test(self, act: Callable[[Any], Any], step: int, whole: bool = False) -> float:
         """The mean return. A test that falls far short is ended early, which can only delay a run's success."""
         returns: list[float] = []
-        while len(returns) < TEST_EPISODES and statistics.mean(returns or [math.inf]) > 0.8 * TARGETS[self.task]:
+        hopeless = -math.inf if whole else 0.8 * TARGETS[self.task]
+        while len(returns) < TEST_EPISODES and statistics.mean(returns or [math.inf]) > hopeless:
             obs, done = self.env.reset(seed=step + len(returns))[0], False
             returns.append(0.0)
             while not done:
@@ -68,8 +69,6 @@ class Referee:
             self.result["tests"].append([step, round(mean := self.test(act, step))])
             self.result["reached"] = mean >= TARGETS[self.task]
             self.testing += time.process_time() - now
-        if self.result["reached"] or self.result["seconds"] > self.limit:
-            raise Over
 
 
 def run_ours(referee: Referee, seed: int, folder: str) -> None:
@@ -82,12 +81,22 @@ def run_ours(referee: Referee, seed: int, folder: str) -> None:
         final = json.loads(Path(folder, "certificate.json").read_text())
         referee.result.update(reached=code == 0, steps=final["global_step"], seconds=round(time.process_time(), 1))
         referee.result.update(certificate=final["lower_bound"], attempt=final["attempt"])
+        rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
+        tests = [(row["global_step"], row["eval/mean_return"]) for row in rows if "eval/mean_return" in row]
+        referee.result["early_return"] = min(tests, key=lambda test: abs(test[0] - EARLY))[1]
         return
     log_losses = script.Run.log_losses
 
     def log_and_watch(run: Any, losses: Any) -> None:
         log_losses(run, losses)
-        referee.watch(run.step, lambda obs: run.agent.policy(obs, {}))
+        act, result = functools.partial(run.agent.policy, info={}), referee.result
+        if not result["reached"]:
+            referee.watch(run.step, act)
+        if run.step == EARLY:
+            now, result["early_return"] = time.process_time(), referee.test(act, run.step, whole=True)
+            referee.testing += time.process_time() - now
+        if result["reached"] and run.step >= EARLY:
+            raise Over
 
     script.Run.log_losses = log_and_watch
     script.main(script.Args(**settings))
@@ -101,6 +110,8 @@ def run_peer(referee: Referee, seed: int, library: str) -> None:
 
     def watch(*_: Any) -> bool:
         referee.watch(model.num_timesteps, lambda obs: model.predict(obs, deterministic=True)[0])
+        if referee.result["reached"] or referee.result["seconds"] > referee.limit:
+            raise Over
         return True
 
     model.learn(1_000_000, callback=watch)

@@ -68,6 +68,13 @@ def test_a_fast_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp_path)
     assert_resumes_exactly(script, tmp_path / "run", **fast)
 
 
+@pytest.mark.slow
+@each(PB_SAC)
+def test_an_exploring_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp_path):
+    finish(launch(script, tmp_path / "run", {"TRIP": "SIGKILL:273"}, pb_explore=0.5), -9)
+    assert_resumes_exactly(script, tmp_path / "run", pb_explore=0.5)
+
+
 def wait_for(condition):
     deadline = time.time() + 120
     while not condition():

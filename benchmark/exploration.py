@@ -1,0 +1,162 @@
+"""Does the posterior help to explore? Six ways of acting in training, on tasks with sparse and with dense rewards.
+
+    benchmark/exploration.sh
+    benchmark/exploration.sh --tasks MountainCarContinuous-v0 --variants sac draws --seeds 1 2 3
+
+All have the same small networks and steps. The deterministic policy is tested every 4,000 steps, and a sparse task is
+solved, and its run ends, once a test reaches the task's mark. Results are appended to --out, and a second call makes
+only the runs that are missing.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import math
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.special
+import scipy.stats
+import torch
+
+import pb_sac_continuous
+import pb_sac_discrete
+from benchmark.plot import mean_with_interval
+
+# For each task: its steps, and the mean return that solves it; none where the rewards are dense.
+TASKS: dict[str, tuple[int, float | None]] = {
+    "MountainCarContinuous-v0": (20_000, 80),
+    "MountainCar-v0": (20_000, -180),
+    "benchmark.sparse_tasks:SwingUp-v0": (20_000, 20),
+    "benchmark.sparse_tasks:LatePole-v0": (20_000, 50),
+    "Pendulum-v1": (12_000, None),
+    "Reacher-v5": (12_000, None),
+}
+SMALL: dict[str, Any] = dict(
+    preset="fast", hidden_size=64, batch_size=128, learning_starts=1_000, update_frequency=8, policy_frequency=1,
+    policy_lr=3e-3, q_lr=3e-3, anneal_lr=False, tau=0.05, n_step=5, alpha=0.01, norm_obs=True, norm_rewards=True,
+    eval_frequency=4_000, eval_episodes=5, log_frequency=1_000, checkpoint_frequency=10**6, threads=1, cuda=False,
+    pb_workers=0, pb_update_freq=0, pb_trajectories=1, pb_horizon=10, pb_explore=0, pb_lambda=0,
+)  # fmt: skip
+SHARE = 0.5
+VARIANTS: dict[str, dict[str, Any]] = {
+    "sac": {},
+    "correlated_noise": {},
+    "draws": dict(pb_explore=SHARE),  # with no cycle, the posterior is its prior
+    "fitted_draws": dict(pb_explore=SHARE, pb_update_freq=4_000, pb_horizon=200, pb_init_std=0.1, pb_beta=1e-5),
+    "best_of_8": dict(pb_explore=SHARE),
+    "injection": dict(pb_update_freq=4_000, pb_horizon=75, pb_lambda=0.01),
+}
+Result = dict[str, Any]
+
+
+class CorrelatedNoise:
+    """The rival. As many episodes add noise to the actor's outputs, of the same size, with a correlation of 0.95."""
+
+    def __init__(self, agent: Any) -> None:
+        self.agent, self.policy, self.losses = agent, agent.policy, agent.losses
+
+    def explore(self, features: Any, mask: np.ndarray, run: Any) -> Any:
+        if run.episodes % round(1 / SHARE):
+            return self.agent.explore(features, mask, run)
+        outputs = self.policy.outputs(features)
+        fresh = self.agent.rng.standard_normal(len(outputs))
+        self.noise: np.ndarray = 0.95 * self.noise + math.sqrt(1 - 0.95**2) * fresh if run.in_episode else fresh
+        return self.policy.best(outputs + self.noise, mask)
+
+
+def keep_best_of_8(explorer: Any) -> None:
+    """Each exploring episode takes the draw that the smaller critic values most, on a batch of states."""
+    draw, agent = explorer.draw, explorer.agent
+
+    @torch.no_grad()
+    def best(rng: np.random.Generator) -> Any:
+        obs = explorer.buffer.observations(128, rng)
+        mask = torch.ones(1, 1, dtype=torch.bool)
+        twins = [draw(rng) for _ in range(8)]
+        return max(twins, key=lambda twin: agent.policy.q_of(twin.net(obs), agent.critics, obs, mask).mean())
+
+    explorer.draw = best
+
+
+def train(task: str, variant: str, seed: int, folder: str) -> Result:
+    """The scripts' own loop, less the final certificate."""
+    steps, mark = TASKS[task]
+    with pb_sac_discrete.env_factory(task, {})() as env:
+        pb: Any = pb_sac_continuous if pb_sac_discrete.kind_of(env) == "box" else pb_sac_discrete
+    settings = dict(env_id=task, seed=seed, total_timesteps=steps, run_dir=folder) | SMALL | VARIANTS[variant]
+    args, env, make_env, device = pb.set_up(pb.Args(**settings), None)
+    agent, buffer = pb.make_agent(args, env, device), pb.ReplayBuffer(steps * 2, env, device)
+    pac_bayes = pb.PacBayes(args, agent, env, make_env) if args.pb_update_freq else None
+    prior = {"std": torch.full_like(pb.as_vector(agent.policy.net), args.pb_init_std)}
+    explorer = pb.Explorer(agent, buffer, pac_bayes.state if pac_bayes else prior)
+    if variant == "best_of_8":
+        keep_best_of_8(explorer)
+    start = time.process_time()
+    with pb.Run(args, env, agent, buffer) as run:
+        for _ in pb.collect(env, CorrelatedNoise(agent) if variant == "correlated_noise" else explorer, buffer, run):
+            agent.learn(buffer, run)
+            if pac_bayes and run.step % args.pb_update_freq == 0:
+                pac_bayes.cycle(run)
+                pac_bayes.state["pending"].clear()  # its episodes change nothing in training
+            if mark is not None and run.tests["best_return"] >= mark:
+                break
+        else:
+            run.end_training()
+    solved = None if mark is None else run.tests["best_return"] >= mark
+    figures = dict(mean_return=float(np.mean(run.tests["returns"])), seconds=round(time.process_time() - start, 2))
+    return dict(task=task, variant=variant, seed=seed, solved=solved, steps=run.step) | figures
+
+
+def cell(runs: list[Result]) -> str:
+    if not runs:
+        return ""
+    if runs[0]["solved"] is None:
+        return mean_with_interval([run["mean_return"] for run in runs])
+    solved = sum(run["solved"] for run in runs)
+    low, high = scipy.stats.binomtest(solved, len(runs)).proportion_ci()
+    return f"{solved} of {len(runs)} ({low:.0%} to {high:.0%})"
+
+
+def table(results: list[Result]) -> str:
+    lines = ["| Task | " + " | ".join(VARIANTS) + " |", "|---" * (len(VARIANTS) + 1) + "|"]
+    for task in TASKS:
+        runs = [[run for run in results if (run["task"], run["variant"]) == (task, name)] for name in VARIANTS]
+        if any(runs):
+            lines.append(f"| {task.rpartition(':')[2]} | " + " | ".join(map(cell, runs)) + " |")
+        if TASKS[task][1] is None and any(runs):
+            seconds = [f"{np.median([run['seconds'] for run in each]):.1f}" if each else "" for each in runs]
+            lines.append("| its seconds | " + " | ".join(seconds) + " |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(1, 11))
+    parser.add_argument("--out", type=Path, default=Path("runs/exploration.jsonl"))
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.touch()
+
+    def results() -> list[Result]:
+        return [json.loads(line) for line in args.out.read_text().splitlines() if line.strip()]
+
+    for seed, task, variant in itertools.product(args.seeds, args.tasks, args.variants):
+        if all((run["task"], run["variant"], run["seed"]) != (task, variant, seed) for run in results()):
+            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+                result = train(task, variant, seed, folder)
+            with args.out.open("a") as file:
+                print(json.dumps(result), file=file)
+            print(json.dumps(result), flush=True)
+    print(table(results()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""--pb-explore: training episodes that act with one draw from the posterior."""
+
+import importlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from helpers import PB_SAC, certificates, each, settings, train, weights
+
+from benchmark import exploration
+
+
+def explorer_of(script, **changes):
+    """An explorer whose buffer holds a few first observations, and the last of those."""
+    pb = importlib.import_module(script)
+    args, env, _, device = pb.set_up(pb.Args(**settings(script, **changes)), None)
+    agent, buffer = pb.make_agent(args, env, device), pb.ReplayBuffer(100, env, device)
+    for seed in range(20):
+        buffer.add(*(seen := agent.policy.observe(*env.reset(seed=seed))), first=True)
+    posterior = {"std": torch.full_like(pb.as_vector(agent.policy.net), args.pb_init_std)}
+    return pb.Explorer(agent, buffer, posterior), args, seen
+
+
+@each(PB_SAC)
+def test_that_share_of_episodes_keeps_one_draw_from_the_first_on(script):
+    explorer, args, (features, mask) = explorer_of(script, pb_explore=0.25, learning_starts=1_000)
+    steady = {}
+    for episode in range(40):
+        runs = (SimpleNamespace(args=args, episodes=episode, in_episode=step > 0, step=step) for step in range(25))
+        actions = {np.asarray(explorer.explore(features, mask, run)).tobytes() for run in runs}
+        steady |= {episode: actions.pop()} if len(actions) == 1 else {}
+    assert list(steady) == list(range(0, 40, 4)) and len(set(steady.values())) > 1
+
+
+@each(PB_SAC)
+@pytest.mark.parametrize("std", [1e-5, 0.003, 1])
+def test_a_draw_moves_the_outputs_by_about_1_however_narrow_the_posterior(script, std):
+    explorer, _, _ = explorer_of(script, pb_init_std=std)
+    obs, net = explorer.buffer.observations_since(0), explorer.policy.net
+    plain = net(obs).detach()
+    moved = [(explorer.draw(np.random.default_rng(i)).net(obs) - plain).square().mean().sqrt() for i in range(20)]
+    assert 0.6 < np.median(moved) < 1.6 and torch.equal(net(obs), plain)
+
+
+@pytest.mark.slow
+@each(PB_SAC)
+def test_certificates_stay_about_the_posterior_that_was_not_widened(script, tmp_path):
+    """Nothing is learned here, so only a leak from the exploring draws could change a certificate or the KL."""
+    plain, wide = (train(script, tmp_path / str(x), pb_explore=x, learning_starts=1_000, reward_min=0) for x in (0, 1))
+    assert certificates(plain) == certificates(wide) and torch.equal(weights(plain), weights(wide))
+    assert (plain / "metrics.jsonl").read_text() != (wide / "metrics.jsonl").read_text()
+
+
+@pytest.mark.slow
+def test_a_sparse_task_is_solved_with_exploration_and_not_without(tmp_path, monkeypatch):
+    monkeypatch.setitem(exploration.TASKS, task := "MountainCarContinuous-v0", (4_000, 80))
+    monkeypatch.setitem(exploration.SMALL, "eval_episodes", 2)
+    results = [exploration.train(task, variant, 1, str(tmp_path / variant)) for variant in ("draws", "sac")]
+    assert [result["solved"] for result in results] == [True, False]
+
+
+@each(PB_SAC)
+def test_a_share_above_1_is_refused(script, tmp_path, capsys):
+    train(script, tmp_path / "run", code=2, pb_explore=50)
+    assert "--pb-explore must be from 0 to 1" in capsys.readouterr().err

@@ -11,6 +11,7 @@ several times PB-SAC's median. Results are appended to --out, and a second call 
 
 import argparse
 import contextlib
+import functools
 import importlib
 import importlib.util
 import itertools
@@ -32,6 +33,7 @@ TARGETS = {"Humanoid-v5": 4_500, "Walker2d-v5": 3_000, "HalfCheetah-v5": 6_000}
 CERTIFIED, PEER_STEPS = "Humanoid-v5", 50_000
 OURS, PATIENCE = "pb_sac", {"stable_baselines3": 5, "sbx": 3}  # in multiples of our time
 WARM_UP, TEST_FREQUENCY, TEST_EPISODES = 5_000, 5_000, 10
+EARLY = 100_000  # our return at this step is noted too, even if the target came sooner
 Result = dict[str, Any]
 
 
@@ -147,12 +149,13 @@ def outcome(result: Result) -> str:
 
 
 def table(results: list[Result]) -> str:
-    lines = ["| Task | Contender | Median steps | Median seconds | Each seed |", "|---" * 5 + "|"]
+    lines = ["| Task | Contender | Median steps | Median seconds | Each seed | Return at 100,000 |", "|---" * 6 + "|"]
     for task, contender in itertools.product(TARGETS, [OURS, *PATIENCE]):
         if runs := runs_of(results, task, contender):
             over = "" if all(result["reached"] for result in runs) else "over "
             medians = f"{over}{median(runs, 'steps'):,.0f} | {over}{median(runs, 'seconds'):,.0f}"
-            lines.append(f"| {task} | {contender} | {medians} | {'; '.join(map(outcome, runs))} |")
+            early = "; ".join(f"{result['early_return']:,.0f}" for result in runs if "early_return" in result)
+            lines.append(f"| {task} | {contender} | {medians} | {'; '.join(map(outcome, runs))} | {early} |")
     return "\n".join(lines)
 
 

@@ -7,7 +7,7 @@
 # ///
 """PB-SAC for continuous actions: trains a policy and certifies a lower bound on its return.
 
-    python pb_sac_continuous.py --env-id Humanoid-v5
+    python pb_sac_continuous.py --env-id Humanoid-v5 --clip-below 0 --threshold 4500 --stop-when-certified
     python pb_sac_continuous.py --env-id Pendulum-v1 --total-timesteps 15000 --reward-min -16.3 --threshold -250
 
 Soft Actor-Critic, plus a periodic PAC-Bayes cycle that fits a Gaussian posterior over the actor's weights and bounds
@@ -259,7 +259,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8, policy_updates=1,
         policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5, cert_episodes=200,
     ),
-    "fast HumanoidEnv": dict(hidden_size=128),
+    "fast HumanoidEnv": dict(hidden_size=128, cert_episodes=100),
     "fast Walker2dEnv": {},
     "fast HalfCheetahEnv": dict(n_step=1, update_frequency=4, tau=0.02, target_entropy_scale=1.0),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),

@@ -21,7 +21,9 @@ def peak_gb() -> float:
 
 
 def main(folder: str) -> None:
-    args, env, _, device = sac.set_up(sac.Args(env_id="Humanoid-v5", run_dir=folder, learning_starts=0), None)
+    args, env, _, device = sac.set_up(
+        sac.Args(env_id="Humanoid-v5", preset="cleanrl", run_dir=folder, learning_starts=0), None
+    )
     agent = sac.SAC(args, sac.GaussianActor(env, args, device), sac.ContinuousCritics(env, args))
     buffer, row = sac.ReplayBuffer(args.buffer_size, env, device), agent.policy.observe(*env.reset(seed=0))
 

@@ -108,7 +108,7 @@ def contender(args: sac.Args, env: Any, buffer: sac.ReplayBuffer, patch: Any) ->
     """A function that takes training steps, and returns their seconds."""
     with patch:
         agent = sac.SAC(args, sac.GaussianActor(env, args, buffer.device), sac.ContinuousCritics(env, args))
-    run: Any = SimpleNamespace(step=args.learning_starts + 1)
+    run: Any = SimpleNamespace(step=args.learning_starts + 1, args=args, reward_unit=1)
     features, mask = agent.policy.observe(*env.reset(seed=0))
 
     def steps(count: int) -> float:
@@ -129,7 +129,9 @@ def main() -> None:
     parser.add_argument("--env-id", default="HalfCheetah-v5", help="one with Box actions and flat observations")
     parser.add_argument("--rounds", type=int, default=50)
     options = parser.parse_args()
-    args, env, _, device = sac.set_up(sac.Args(env_id=options.env_id, policy_frequency=1, threads=1, cuda=False), None)
+    args, env, _, device = sac.set_up(
+        sac.Args(env_id=options.env_id, preset="cleanrl", policy_frequency=1, threads=1, cuda=False), None
+    )
     if options.rounds < 1 or sac.kind_of(env) != "box":
         parser.error("give at least one round, and an environment with Box actions")
     buffer, policy = sac.ReplayBuffer(args.learning_starts, env, device), sac.GaussianActor(env, args, device)

@@ -25,7 +25,7 @@ import psutil
 TASKS = ["sac:HalfCheetah-v5", "sac:Humanoid-v5", "dqn:CartPole-v1", "ppo:CartPole-v1"]
 TURN = {"sac": 300, "dqn": 4_000, "ppo": 4_096}  # steps
 OURS: dict[str, dict[str, Any]] = {
-    "sac": dict(learning_starts=100, policy_frequency=1),
+    "sac": dict(preset="cleanrl", learning_starts=100, policy_frequency=1),
     "dqn": dict(
         learning_starts=100,
         batch_size=128,
@@ -53,7 +53,7 @@ PEERS: dict[str, dict[str, Any]] = {
 }
 VARIANTS: dict[str, dict[str, Any]] = {
     "ours": {},
-    "ours, --policy-updates 1": dict(policy_frequency=2, policy_updates=1),
+    "ours, --onednn": dict(onednn=True),
 }
 
 

@@ -953,6 +953,9 @@ class PacBayes:
         return facts | self.certifier.certify(Claim.of(facts), rewards, lengths, counted, low)
 
 
+EXPLORATION_SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
+
+
 class Explorer:
     """Stands for the agent in `collect`. Under --pb-explore, some episodes act with one theta from start to end, which
     keeps to a direction for long enough to find a distant reward. No certificate counts these episodes."""
@@ -973,14 +976,14 @@ class Explorer:
         return self.policy.best(self.outputs(features), mask)
 
     def draw(self, rng: np.random.Generator) -> Any:
-        """The actor plus the posterior's noise, scaled to move its outputs by about 1 on the states seen so far.
+        """The actor plus the posterior's noise, scaled to move its outputs by EXPLORATION_SIZE on known states.
         The scale does not rest on the critic, so it can't collapse while there is no reward."""
         twin, obs = frozen(self.policy), self.buffer.observations(128, rng)
         theta, plain, std = as_vector(twin.net), twin.net(obs), self.posterior["std"]
         noise = 0.1 * std / std.mean() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
         for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
             nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
-            noise /= (twin.net(obs) - plain).square().mean().item() ** 0.25 or 1
+            noise /= ((twin.net(obs) - plain) / EXPLORATION_SIZE).square().mean().item() ** 0.25 or 1
         nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
         return twin
 

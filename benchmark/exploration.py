@@ -67,7 +67,7 @@ class CorrelatedNoise:
         outputs = self.policy.outputs(features)
         fresh = self.agent.rng.standard_normal(len(outputs))
         self.noise: np.ndarray = 0.95 * self.noise + math.sqrt(1 - 0.95**2) * fresh if run.in_episode else fresh
-        return self.policy.best(outputs + self.noise, mask)
+        return self.policy.best(outputs + pb_sac_discrete.EXPLORATION_SIZE * self.noise, mask)
 
 
 def keep_best_of_8(explorer: Any) -> None:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import PB_SAC, certificates, each, settings, train, weights
+from helpers import PB_SAC, certificates, each, read_json, settings, train, weights
 
 from benchmark import exploration
 
@@ -35,12 +35,12 @@ def test_that_share_of_episodes_keeps_one_draw_from_the_first_on(script):
 
 @each(PB_SAC)
 @pytest.mark.parametrize("std", [1e-5, 0.003, 1])
-def test_a_draw_moves_the_outputs_by_about_1_however_narrow_the_posterior(script, std):
+def test_a_draw_moves_the_outputs_by_about_3_however_narrow_the_posterior(script, std):
     explorer, _, _ = explorer_of(script, pb_init_std=std)
     obs, net = explorer.buffer.observations_since(0), explorer.policy.net
     plain = net(obs).detach()
     moved = [(explorer.draw(np.random.default_rng(i)).net(obs) - plain).square().mean().sqrt() for i in range(20)]
-    assert 0.6 < np.median(moved) < 1.6 and torch.equal(net(obs), plain)
+    assert 2 < np.median(moved) < 4.5 and torch.equal(net(obs), plain)
 
 
 @pytest.mark.slow
@@ -53,11 +53,21 @@ def test_certificates_stay_about_the_posterior_that_was_not_widened(script, tmp_
 
 
 @pytest.mark.slow
-def test_a_sparse_task_is_solved_with_exploration_and_not_without(tmp_path, monkeypatch):
-    monkeypatch.setitem(exploration.TASKS, task := "MountainCarContinuous-v0", (4_000, 80))
-    monkeypatch.setitem(exploration.SMALL, "eval_episodes", 2)
-    results = [exploration.train(task, variant, 1, str(tmp_path / variant)) for variant in ("draws", "sac")]
-    assert [result["solved"] for result in results] == [True, False]
+def test_a_sparse_task_is_solved_with_exploration_and_not_without(tmp_path):
+    small = dict(env_id="toy_envs:Corridor-v0", preset="fast", total_timesteps=800, policy_lr=0.01, q_lr=0.01)
+    small |= dict(alpha=0.002, tau=0.1, pb_update_freq=0, cert_episodes=1)
+    runs = [train("pb_sac_continuous", tmp_path / str(share), pb_explore=share, **small) for share in (0.5, 0)]
+    assert [round(read_json(run / "certificate.json")["mean_return"]) for run in runs] == [1, 0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["correlated_noise", "fitted_draws", "best_of_8"])
+def test_the_benchmarks_rivals_each_train_in_their_own_way(variant, tmp_path, monkeypatch):
+    monkeypatch.setitem(exploration.TASKS, task := "toy_envs:Reach-v0", (200, None))
+    monkeypatch.setitem(exploration.SMALL, "learning_starts", 100)
+    monkeypatch.setitem(exploration.VARIANTS["fitted_draws"], "pb_update_freq", 120)
+    results = [exploration.train(task, name, 1, str(tmp_path / name)) for name in ("draws", variant)]
+    assert results[0]["mean_return"] != results[1]["mean_return"]
 
 
 @each(PB_SAC)

@@ -87,6 +87,22 @@ class Constant(gym.Env):
         return self.obs(1), 1.0, self.terminate, False, {}
 
 
+class Corridor(gym.Env):
+    """Pushing costs a little, and only the far end pays. Actions drawn anew at each step almost never get there."""
+
+    observation_space, action_space = Box(-20, 20, (1,)), Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = np.zeros(1, np.float32)
+        return self.place, {}
+
+    def step(self, action):
+        self.place = self.place + action
+        arrived = bool(self.place[0] > 13)
+        return self.place, arrived - 0.001 * float(action[0]) ** 2, arrived, False, {}
+
+
 class Tripwire(gym.Wrapper):
     """Sends its process a signal at a chosen step, or stalls in a worker. Set by variables, so the run's settings
     stay those of an undisturbed run. TRIP is "signal:step"; STALL names a file that a worker creates and waits on."""
@@ -113,6 +129,6 @@ class Tripwire(gym.Wrapper):
         return super().step(action)
 
 
-for name, env in {"Reach": Reach, "Pick": Pick, "Constant": Constant}.items():
+for name, env in {"Reach": Reach, "Pick": Pick, "Constant": Constant, "Corridor": Corridor}.items():
     gym.register(f"{name}-v0", env, max_episode_steps=20, disable_env_checker=True)
     gym.register(f"Tripped{name}-v0", lambda env=env: Tripwire(env()), max_episode_steps=20, disable_env_checker=True)

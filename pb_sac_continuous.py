@@ -1305,7 +1305,7 @@ def descend(loss: Tensor, *optimizers: Adam) -> None:
 @contextlib.contextmanager
 def onednn_products(wanted: bool) -> Iterator[None]:
     """Allowing bfloat16 makes torch multiply with oneDNN, which stays in float32 unless the processor has AMX."""
-    matmul: Any = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before = matmul.fp32_precision
     matmul.fp32_precision = "bf16" if wanted else before
     try:

@@ -20,11 +20,8 @@ class SwingUp(PendulumEnv):
         return obs, float(obs[0] > 0.95), False, False, {}
 
 
-class LatePole(gym.Wrapper):
+class LatePole(CartPoleEnv):
     """CartPole, whose pay begins once the pole has stood for 100 steps."""
-
-    def __init__(self) -> None:
-        super().__init__(CartPoleEnv())
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.steps = 0
@@ -36,5 +33,5 @@ class LatePole(gym.Wrapper):
         return obs, float(self.steps > 100), terminated, truncated, info
 
 
-gym.register("SwingUp-v0", lambda: SwingUp(), max_episode_steps=200)
-gym.register("LatePole-v0", lambda: LatePole(), max_episode_steps=200)
+gym.register("SwingUp-v0", f"{__name__}:SwingUp", max_episode_steps=200)
+gym.register("LatePole-v0", f"{__name__}:LatePole", max_episode_steps=200)

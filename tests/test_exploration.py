@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import PB_SAC, certificates, each, read_json, settings, train, weights
+from helpers import PB_SAC, certificates, column, each, read_json, settings, train, weights
 
 from benchmark import exploration
 
@@ -48,8 +48,10 @@ def test_a_draw_moves_the_outputs_by_about_3_however_narrow_the_posterior(script
 def test_certificates_stay_about_the_posterior_that_was_not_widened(script, tmp_path):
     """Nothing is learned here, so only a leak from the exploring draws could change a certificate or the KL."""
     plain, wide = (train(script, tmp_path / str(x), pb_explore=x, learning_starts=1_000, reward_min=0) for x in (0, 1))
-    assert certificates(plain) == certificates(wide) and torch.equal(weights(plain), weights(wide))
-    assert (plain / "metrics.jsonl").read_text() != (wide / "metrics.jsonl").read_text()
+    same = [[each | {"policy_sha256": None} for each in certificates(run)] for run in (plain, wide)]  # it has settings
+    assert same[0] == same[1] and torch.equal(weights(plain), weights(wide))
+    assert column(plain, "pac_bayes/kl_div") == column(wide, "pac_bayes/kl_div") != []
+    assert column(plain, "charts/episodic_return") != column(wide, "charts/episodic_return")
 
 
 @pytest.mark.slow

@@ -588,7 +588,7 @@ def descend(loss: Tensor, *optimizers: Adam) -> None:
 def frozen(policy: Any) -> Any:
     """A copy of a policy on the CPU, which training no longer changes."""
     twin = copy.copy(policy)
-    vars(twin).pop("quick_outputs", None)  # it looks at the original's weights
+    vars(twin).pop("numpy_net", None)  # it looks at the original's weights
     twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
     return twin
 

@@ -1387,7 +1387,7 @@ def onednn_products(wanted: bool) -> Iterator[None]:
 def frozen(policy: Any) -> Any:
     """A copy of a policy on the CPU, which training no longer changes."""
     twin = copy.copy(policy)
-    vars(twin).pop("quick_outputs", None)  # it looks at the original's weights
+    vars(twin).pop("numpy_net", None)  # it looks at the original's weights
     twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
     return twin
 

@@ -597,11 +597,12 @@ class GaussianActor(ContinuousPolicy):
         )  # `sample` for one action, at a fraction of its cost
         return np.tanh(mean + np.exp(3.5 * np.tanh(log_std) - 1.5) * rng.standard_normal(self.size))
 
-    @functools.cached_property
-    def quick_outputs(self) -> Callable[[np.ndarray], np.ndarray]:
+    def quick_outputs(self, features: np.ndarray) -> np.ndarray:
         """For training's actions. With `Normalize`, torch's cost for each call would be a seventh of a fast run."""
-        wanted = self.device.type == "cpu" and isinstance(next(self.net.children(), None), Normalize)
-        return (in_numpy(self.net) if wanted else None) or self.outputs
+        if "numpy_net" not in vars(self):
+            wanted = self.device.type == "cpu" and isinstance(next(self.net.children(), None), Normalize)
+            self.numpy_net = in_numpy(self.net) if wanted else None
+        return (self.numpy_net or self.outputs)(features)
 
     def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
@@ -913,7 +914,7 @@ def onednn_products(wanted: bool) -> Iterator[None]:
 def frozen(policy: Any) -> Any:
     """A copy of a policy on the CPU, which training no longer changes."""
     twin = copy.copy(policy)
-    vars(twin).pop("quick_outputs", None)  # it looks at the original's weights
+    vars(twin).pop("numpy_net", None)  # it looks at the original's weights
     twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
     return twin
 

@@ -5,8 +5,8 @@ VENV ?= .venv
 
 demo: install
 	$(VENV)/bin/python pb_sac_continuous.py --env-id Pendulum-v1 --preset fast --reward-min -16.3 --threshold -250 \
-		--total-timesteps 7000 --learning-starts 500 --pb-update-freq 3000 \
-		--hidden-size 64 --update-frequency 4 --policy-lr 3e-3 --tau 0.05
+		--total-timesteps 11000 --learning-starts 500 --pb-update-freq 5000 \
+		--hidden-size 64 --batch-size 128 --update-frequency 4 --policy-lr 3e-3 --tau 0.05
 
 install: $(VENV)/installed
 

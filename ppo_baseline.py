@@ -1050,12 +1050,6 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def mkl_is_held_back() -> bool:
-    """Whether the processor has AVX-512 and is AMD's. Torch's MKL keeps those routines for Intel's."""
-    about = Path("/proc/cpuinfo")
-    return about.exists() and all(word in about.read_text() for word in ("AuthenticAMD", "avx512f"))
-
-
 def check_spaces(env: gym.Env) -> None:
     describe_space(env.observation_space)
     space = env.action_space
@@ -1203,7 +1197,7 @@ def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
         threads=min(max(cores // 2, 1), 4),
         pb_workers=min(cores, 8) if cores > 1 else 0,
         max_episode_steps=min(time_limits(env), default=None),
-        shrink_rewards=True, norm_rewards=False, layer_norm=False, onednn=mkl_is_held_back(),
+        shrink_rewards=True, norm_rewards=False, layer_norm=False,
         final_policy="last", eval_frequency=5_000,
     )  # fmt: skip
     preset, rows = rows_for(args, env)

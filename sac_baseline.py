@@ -184,8 +184,8 @@ class Args:
     """steps whose rewards are summed in the critics' target"""
     layer_norm: Auto[bool] = AUTO
     """a LayerNorm after each hidden layer of the critics, for Box actions"""
-    onednn: Auto[bool] = AUTO
-    """multiply the updates' matrices with oneDNN and not MKL; on for AMD processors with AVX-512"""
+    onednn: bool = False
+    """multiply the updates' matrices with oneDNN and not MKL; worth a try on AMD processors with AVX-512"""
     default_limit: tyro.conf.Suppress[bool] = False
     """set by `main`: neither the user nor the environment chose the time limit"""
 
@@ -1305,12 +1305,6 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def mkl_is_held_back() -> bool:
-    """Whether the processor has AVX-512 and is AMD's. Torch's MKL keeps those routines for Intel's."""
-    about = Path("/proc/cpuinfo")
-    return about.exists() and all(word in about.read_text() for word in ("AuthenticAMD", "avx512f"))
-
-
 def check_sac(args: Args) -> None:
     counts = "hidden_size batch_size update_frequency policy_frequency policy_updates target_network_frequency"
     require(args, counts, lambda x: x >= 1, "at least 1")
@@ -1476,7 +1470,7 @@ def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
         threads=min(max(cores // 2, 1), 4),
         pb_workers=min(cores, 8) if cores > 1 else 0,
         max_episode_steps=min(time_limits(env), default=None),
-        shrink_rewards=True, norm_rewards=False, layer_norm=False, onednn=mkl_is_held_back(),
+        shrink_rewards=True, norm_rewards=False, layer_norm=False,
         final_policy="last", eval_frequency=5_000,
     )  # fmt: skip
     preset, rows = rows_for(args, env)

@@ -75,7 +75,7 @@ def judged(presets: dict[str, list[Record]], exploration: list[dict[str, Any]]) 
     def on(env_id: str | None = None) -> Iterator[tuple[str, list[Record], list[Record]]]:
         for preset, records in presets.items():
             runs = [run for run in records if run.finished and env_id in (None, run.env_id)]
-            if ours := [run for run in runs if run.horizon]:
+            if ours := [run for run in runs if run.exp_name in ("pb_sac", "paper")]:
                 yield preset, ours, [run for run in runs if run.exp_name == "sac"]
 
     for preset, ours, _ in on(SEPSIS):

@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 
 from benchmark import claims, exploration, plot, time_to_return
-from benchmark.experiments import grouped
+from benchmark.experiments import Groups, grouped
 from benchmark.records import FINAL_MEAN, Record, read_file, read_lines, read_records
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -37,6 +37,16 @@ def beside_the_published(records: list[Record]) -> str:
     rows |= {f"{name}, on v4": [f"{mean:,}" for mean in means] for name, means in PUBLISHED.items()}
     lines = ["| At a million steps | Humanoid | Walker2d | HalfCheetah |", "|---" * 4 + "|"]
     return "\n".join(lines + [f"| {' | '.join([name, *cells])} |" for name, cells in rows.items()])
+
+
+def to_record(groups: Groups) -> list[Record]:
+    """The verdicts know an algorithm by its name, so two experiments under one name would be pooled."""
+    for env_id, experiments in groups.items():
+        named: dict[str, str] = {}
+        for label, (run, *_) in experiments.items():
+            if (other := named.setdefault(run.exp_name, label)) != label:
+                raise ValueError(f"on {env_id}, '{other}' and '{label}' differ in settings: compare them with plot.py")
+    return [run for experiments in groups.values() for runs in experiments.values() for run in runs]
 
 
 def texts(docs: Path) -> dict[Path, str]:
@@ -69,10 +79,10 @@ def main() -> None:
     parser.add_argument("--add", nargs="+", type=Path, default=[], help="runs with the defaults, to record first")
     added, figures = parser.parse_args().add, DOCS / "figures"
     try:
-        groups = grouped(read_records([figures / "runs.jsonl", *added]))
+        records = to_record(grouped(read_records([figures / "runs.jsonl", *added])))
     except (OSError, ValueError) as error:
         parser.error(str(error))
-    plot.draw_all([run for task in groups.values() for runs in task.values() for run in runs], figures)
+    plot.draw_all(records, figures)
     for path, text in texts(DOCS).items():
         path.write_text(text, encoding="utf-8")
         print(path)

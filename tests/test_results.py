@@ -16,6 +16,11 @@ def run(recent_return=0.0, **cycles):
     return Record("Task-v0", "pb_sac", 1, 75, 1_000, True, recent_return, None, None, curves)
 
 
+def full_length():
+    records = read_file(ROOT / "docs" / "figures" / "runs.jsonl")
+    return [record for record in records if record.env_id in results.TASKS and record.exp_name == "pb_sac"]
+
+
 def test_the_manual_holds_what_the_records_give():
     stale = [path for path, text in results.texts(ROOT / "docs").items() if path.read_text("utf-8") != text]
     assert not stale, "run benchmark/results.py"
@@ -34,6 +39,32 @@ def test_an_added_run_reaches_the_records_and_the_pages_once(tmp_path, monkeypat
     assert all("to 77,777)" in (docs / name).read_text("utf-8") for name in ("results.md", "figures/results.md"))
 
 
+def test_a_run_with_other_settings_is_not_added_under_our_name(tmp_path, monkeypatch, capsys):
+    docs = shutil.copytree(ROOT / "docs", tmp_path / "docs")
+    records = docs / "figures" / "runs.jsonl"
+    before, ours = records.read_bytes(), full_length()[0]
+    write_records(tmp_path / "new.jsonl", [dataclasses.replace(ours, seed=99, settings=ours.settings | {"tau": 0.5})])
+    monkeypatch.setattr(results, "DOCS", docs)
+    monkeypatch.setattr("sys.argv", ["results.py", "--add", "new.jsonl"])
+    with pytest.raises(SystemExit, match="2"):
+        results.main()
+    assert "tau=0.5" in capsys.readouterr().err and records.read_bytes() == before
+
+
+@pytest.mark.parametrize("change", [{"finished": False}, {"exp_name": "mine"}], ids=str)
+def test_only_our_finished_runs_are_judged(change):
+    ours = full_length()
+    both = ours + [dataclasses.replace(record, **change) for record in ours]
+    assert results.beside_the_published(both) == results.beside_the_published(ours)
+    assert claims.table({"fast": both}, []) == claims.table({"fast": ours}, [])
+
+
+def test_a_short_run_does_not_stand_beside_the_published_returns():
+    ours = full_length()
+    short = [dataclasses.replace(record, steps=100_000) for record in ours]
+    assert results.beside_the_published(ours + short) == results.beside_the_published(ours)
+
+
 @pytest.mark.parametrize(
     ("ours", "no_worse", "better"),
     [
@@ -41,6 +72,8 @@ def test_an_added_run_reaches_the_records_and_the_pages_once(tmp_path, monkeypat
         ([99.9, 100, 100.1], claims.YES, claims.OPEN),
         ([98.9, 99, 99.1], claims.YES, claims.NO),
         ([60, 110, 160], claims.OPEN, claims.OPEN),
+        ([40, 90, 140], claims.OPEN, claims.OPEN),
+        ([102, 108, 114], claims.OPEN, claims.OPEN),  # a pooled variance would borrow SAC's small one
         ([90, 91, 92], claims.NO, claims.NO),
         ([200], claims.OPEN, claims.OPEN),
     ],
@@ -49,6 +82,17 @@ def test_an_added_run_reaches_the_records_and_the_pages_once(tmp_path, monkeypat
 def test_a_claim_about_returns_needs_its_whole_interval(ours, no_worse, better, shift):
     ours, sac = ([run(value + shift) for value in values] for values in (ours, [99.9, 100, 100.1]))
     assert [claims.beats(ours, sac, by)[0] for by in (-claims.MARGIN, 0)] == [no_worse, better]
+
+
+def test_exact_values_are_compared_where_there_are_any():
+    ours = [dataclasses.replace(run(200 + value), true_value=value) for value in (90, 91, 92)]
+    assert claims.beats(ours, [run(value) for value in (99, 100, 101)], 0)[0] == claims.NO
+
+
+def test_the_gap_must_grow_with_the_mixing_time_in_units_of_r():
+    rising, falling = (run(mixing_time=[1, 2, 3], uncertainty_term=[1, 2, 3], r_max=r) for r in ([1, 1, 1], [1, 4, 9]))
+    assert claims.tighter_where_mixing_is_faster([rising])[0].startswith(claims.YES)
+    assert claims.tighter_where_mixing_is_faster([falling])[0] == claims.OPEN
 
 
 def test_one_poor_cycle_contradicts_a_claim_about_the_bound():
@@ -65,3 +109,5 @@ def test_exploration_is_compared_on_sparse_tasks_and_shared_seeds_alone():
     assert claims.explores(others + runs("draws", "sparse", [True] * 2), "draws")[0] == claims.OPEN
     verdict, evidence = claims.explores(others + runs("draws", "sparse", [True] * 4), "draws")
     assert verdict == claims.YES and "4 of 4 sparse runs, and SAC 0" in evidence
+    worse = runs("sac", "sparse", [True] * 9) + runs("draws", "sparse", [False] * 9)
+    assert claims.explores(worse, "draws")[0] == claims.OPEN

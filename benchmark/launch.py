@@ -10,6 +10,7 @@ one of our scripts, or pb_sac for the one that fits the actions. Any other flag 
 
 import argparse
 import dataclasses
+import difflib
 import functools
 import importlib.util
 import itertools
@@ -133,6 +134,13 @@ def flags_for(script: str, words: list[str]) -> dict[int, str]:
     return kept
 
 
+def with_a_hint(words: list[str], scripts: set[str]) -> str:
+    """Words that these scripts don't take, and their flag that is most like the first."""
+    flags = [f"--{name.replace('_', '-')}" for script in scripts for name in settings_in(script)]
+    near = difflib.get_close_matches(words[0].partition("=")[0], flags, n=1, cutoff=0.8)
+    return shlex.join(words) + "".join(f"; did you mean {flag}?" for flag in near)
+
+
 def variant(text: str, known: dict[str, str]) -> tuple[str, list[str]]:
     """The name, and the script with its flags."""
     name, own, command = text.partition("=")
@@ -171,7 +179,7 @@ def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentP
         for seed, (name, (script, *own)) in itertools.product(dict.fromkeys(args.seeds), variants.items()):
             script = pb_sac if script == "pb_sac" else script
             if unknown := [word for position, word in enumerate(own) if position not in flags_for(script, own)]:
-                parser.error(f"the script of the variant {name} does not take {shlex.join(unknown)}")
+                parser.error(f"the script of the variant {name} does not take {with_a_hint(unknown, {script})}")
             kept = flags_for(script, passed)
             used |= set(kept)
             flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *kept.values(), *own]
@@ -180,7 +188,7 @@ def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentP
                 cure = f"give the variant a new name, or to mix the two versions, delete {job.beside('.sha256')}"
                 parser.error(f"{script} was edited after {job.folder} began: {cure}")
     if unused := [word for position, word in enumerate(passed) if position not in used]:
-        parser.error(f"no script of this suite takes {shlex.join(unused)}")
+        parser.error(f"no script of this suite takes {with_a_hint(unused, {job.script for job in jobs})}")
     return jobs
 
 
@@ -209,8 +217,8 @@ def run_all(jobs: list[Job], parallel: int) -> int:
 
 
 def parse(words: list[str], description: str | None) -> tuple[argparse.Namespace, list[Job]]:
-    formatter = argparse.RawDescriptionHelpFormatter
-    parser = argparse.ArgumentParser(description=description, formatter_class=formatter, allow_abbrev=False)
+    formatter, usage = argparse.RawDescriptionHelpFormatter, "%(prog)s [SUITE] [options] [flags for the scripts]"
+    parser = argparse.ArgumentParser(None, usage, description, formatter_class=formatter, allow_abbrev=False)
     parser.set_defaults(suite=None)
     if not words or not words[0].startswith("-") or {*SUITES, "-h", "--help"} & set(words):  # or it would take a value
         parser.add_argument("suite", choices=SUITES, help="may be left out if --envs and --variants are given")

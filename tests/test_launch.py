@@ -55,7 +55,7 @@ def test_a_sweep_names_a_failed_run_skips_finished_ones_and_can_be_made_longer(t
 
 @pytest.mark.slow
 def test_a_flag_that_no_script_has_is_refused_before_any_run(tmp_path):
-    assert "no script of this suite takes --gama 0.9" in launch("--gama", "0.9", code=2)
+    assert "no script of this suite takes --gama 0.9; did you mean --gamma?" in launch("--gama", "0.9", code=2)
     assert not list(tmp_path.iterdir())
 
 
@@ -119,7 +119,8 @@ def test_the_users_script_runs_beside_ours_and_an_edit_is_not_mixed_into_its_run
         (["mine=absent.py"], "no script 'absent.py'"),
         (["mine="], "no script ''"),
         (["../up=pb_sac"], "a name is made of"),
-        (["mine=dqn_baseline --gama 1"], "does not take --gama 1"),
+        (["mine=dqn_baseline --gama 1"], "does not take --gama 1; did you mean --gamma?"),
+        (["mine=dqn_baseline --clip-below 0"], "does not take --clip-below 0\n"),
         (["mine=pb_sac --seed 3"], "the launcher sets --seed"),
         (["a=pb_sac", "a=dqn_baseline"], "two variants are named a"),
     ],

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import scipy.stats
 
-from benchmark.experiments import Groups, label, ours_first
+from benchmark.experiments import Groups, ours_first, variant_names
 from benchmark.records import RETURN
 
 Scores = list[np.ndarray]  # for each task, a score for each run; resamples stand along a first axis
@@ -67,9 +67,8 @@ def comparisons(groups: Groups) -> list[Comparison]:
     """One for each set of tasks that have the same variants. A variant needs two finished runs on a task."""
     suites: dict[tuple[str, ...], dict[str, dict[str, np.ndarray]]] = {}
     for env_id, experiments in groups.items():
-        firsts, returns = [records[0] for records in experiments.values()], {}
-        for first, records in zip(firsts, experiments.values(), strict=True):
-            name = label(first, [other for other in firsts if other.exp_name == first.exp_name])
+        returns = {}
+        for name, records in zip(variant_names(experiments), experiments.values(), strict=True):
             if len(finished := [record.recent_return for record in records if record.finished]) > 1:
                 returns[name] = np.array(finished)
         if len(returns) > 1:

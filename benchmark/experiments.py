@@ -20,7 +20,7 @@ def values(record: Record) -> dict[str, str]:
 
 
 def ours_first(name: str) -> tuple[bool, bool, str]:
-    """The order of every table and figure, so that an experiment keeps its colour."""
+    """The order of every table and figure."""
     return not name.startswith("pb_sac"), not name.startswith("sac"), name
 
 
@@ -38,6 +38,12 @@ def label(record: Record, others: Iterable[Record]) -> str:
         if needed or ((len(seen) > 1 or added) and not name.startswith("script")):
             told[f"{name}={value}"] = needed or added or 2 * seen[value] <= seen.total()
     return ", ".join([record.exp_name, *(text for text, rare in told.items() if rare or len(told) <= BRIEF)])
+
+
+def variant_names(experiments: dict[str, list[Record]]) -> list[str]:
+    """What each experiment on a task is known by across tasks: its name, and what tells it from its namesakes."""
+    firsts = [records[0] for records in experiments.values()]
+    return [label(first, [other for other in firsts if other.exp_name == first.exp_name]) for first in firsts]
 
 
 def grouped(records: list[Record]) -> Groups:

@@ -11,7 +11,7 @@ import argparse
 import functools
 import math
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
 from benchmark.aggregate import Comparison, comparisons, markdown_row
-from benchmark.experiments import Groups, grouped
+from benchmark.experiments import Groups, grouped, ours_first, variant_names
 from benchmark.records import RETURN, SECONDS, Record, read_records, write_records
 from certify import round_down
 
@@ -48,8 +48,15 @@ def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) ->
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def draw_returns(axes: Axes, experiments: dict[str, list[Record]], by_time: bool = False) -> None:
-    for name, records in experiments.items():
+def colour(variant: str, palette: Sequence[str]) -> str | None:
+    """A variant has one colour in every panel, whichever others ran on that task."""
+    return f"C{palette.index(variant)}" if palette else None
+
+
+def draw_returns(
+    axes: Axes, experiments: dict[str, list[Record]], by_time: bool = False, palette: Sequence[str] = ()
+) -> None:
+    for variant, (name, records) in zip(variant_names(experiments), experiments.items(), strict=True):
         curves = [record.series(RETURN) for record in records]
         if by_time:
             for curve, record in zip(curves, records, strict=True):
@@ -59,17 +66,16 @@ def draw_returns(axes: Axes, experiments: dict[str, list[Record]], by_time: bool
                 np.array([times, np.interp(times, *curve)]) if record.finished else curve
                 for curve, record in zip(curves, records, strict=True)
             ]
-        draw_mean(axes, curves, f"{name} (n = {len(records)})")
+        draw_mean(axes, curves, f"{name} (n = {len(records)})", color=colour(variant, palette))
     axes.set_ylabel("return in training")
     if by_time:
         axes.set_xlabel("seconds of training")
 
 
-def draw_comparison(axes: Axes, comparison: Comparison) -> None:
+def draw_comparison(axes: Axes, comparison: Comparison, palette: Sequence[str] = ()) -> None:
     for place, (name, (value, low, high)) in enumerate(comparison.iqm.items()):
-        axes.errorbar(
-            value, -place, xerr=[[max(value - low, 0)], [max(high - value, 0)]], fmt="o", capsize=4, label=name
-        )
+        bar = [[max(value - low, 0)], [max(high - value, 0)]]
+        axes.errorbar(value, -place, xerr=bar, fmt="o", capsize=4, label=name, color=colour(name, palette))
     names = [name.partition(",")[0][:24] for name in comparison.iqm]
     axes.set_yticks(-np.arange(len(names)), names, parse_math=False)
     axes.set(xlabel="interquartile mean of the score", ylim=(0.3 - len(comparison.iqm), 0.7))
@@ -168,7 +174,10 @@ def tables(groups: Groups) -> str:
 def draw_all(runs: list[Record], out: Path, by_time: bool = False) -> None:
     groups = grouped(runs)
     write_records(out / "runs.jsonl", runs)
-    draw = functools.partial(draw_returns, by_time=by_time)
+    palette = sorted({name for experiments in groups.values() for name in variant_names(experiments)}, key=ours_first)
+    if len(palette) > 10:  # matplotlib's colours would repeat, perhaps within a panel
+        palette = []
+    draw = functools.partial(draw_returns, by_time=by_time, palette=palette)
     save_panels(out / "returns.png", groups, draw, BANDS)
     cycles = {
         f"{env_id}: {name}": cycled
@@ -183,7 +192,8 @@ def draw_all(runs: list[Record], out: Path, by_time: bool = False) -> None:
         save_panels(out / "mixing.png", {"Mixing time and the paper's bound": cycles}, draw_mixing, note)
     if compared := comparisons(groups):
         note = "0 is the lowest first return on a task, and 1 its best run. Bars: 95% bootstrap intervals."
-        save_panels(out / "aggregate.png", {each.title: each for each in compared}, draw_comparison, note)
+        draw = functools.partial(draw_comparison, palette=palette)
+        save_panels(out / "aggregate.png", {each.title: each for each in compared}, draw, note)
     (out / "results.md").write_text(tables(groups), encoding="utf-8")
 
 

@@ -1,5 +1,6 @@
 """The figures, their small data file, and the W&B workspace."""
 
+import itertools
 import json
 import re
 
@@ -142,6 +143,20 @@ def test_the_aggregates_match_values_worked_by_hand():
 
 
 @pytest.mark.slow
+def test_a_variant_keeps_its_colour_where_another_is_missing(tmp_path, draw, monkeypatch, no_exact_values):
+    for env_id, names in ("A-v0", "abc"), ("B-v0", "ac"):
+        for name, seed in itertools.product(names, (1, 2)):
+            made_up(tmp_path / "runs" / f"{env_id}{name}{seed}", seed, seed, env_id, exp_name=name)
+    figures = []
+    monkeypatch.setattr(plot.Figure, "savefig", lambda self, *a, **k: figures.append(self))
+    draw("runs")
+    returns, compared = figures
+    shown = {(line.get_label()[0], line.get_color()) for axes in returns.axes for line in axes.lines}
+    shown |= {(bar.get_label(), bar[0].get_color()) for axes in compared.axes for bar in axes.containers}
+    assert shown == {("a", "C0"), ("b", "C1"), ("c", "C2")}
+
+
+@pytest.mark.slow
 def test_variants_are_compared_across_tasks_against_time_and_no_legend_covers_a_curve(
     tmp_path, draw, monkeypatch, no_exact_values
 ):
@@ -155,7 +170,7 @@ def test_variants_are_compared_across_tasks_against_time_and_no_legend_covers_a_
     table = (tmp_path / "figures" / "results.md").read_text()
     assert "| 2.0 ± 2.5 |" in table and re.search(r"_mine \| 0.90 \(0.8. to 0.9.\) \| 1.00 \(1.00 to 1.00\)", table)
     assert sorted(line.get_xdata()[-1] for line in figures[0].axes[0].lines) == [10, 20] and len(figures) == 2
-    assert figures[0].axes[0].get_legend().get_texts()[0].get_text().startswith("sac")  # so that colours agree
+    assert figures[0].axes[0].get_legend().get_texts()[0].get_text().startswith("sac")
     assert figures[1].axes[0].get_legend().get_texts()[0].get_text() == "sac"
     for figure in figures:
         for legend in (axes.get_legend() for axes in figure.axes):

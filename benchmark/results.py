@@ -10,6 +10,7 @@ whatever stands between <!-- NAME --> and <!-- end --> is written anew.
 import argparse
 import re
 from pathlib import Path
+from statistics import median
 
 from benchmark import claims, exploration, plot, time_to_return
 from benchmark.experiments import Groups, grouped
@@ -24,6 +25,12 @@ PUBLISHED = {  # mean returns at a million steps, on the v4 tasks
     "[XQC](https://arxiv.org/abs/2509.25174)": (11_461, 6_256, 12_528),
     "[FlashSAC](https://github.com/Holiday-Robot/FlashSAC)": (12_606, 7_346, 14_465),
 }
+INGREDIENTS = {  # the launcher's variant that leaves each out
+    "raw_observations": "Normalised observations (`--no-norm-obs`)",
+    "raw_rewards": "Normalised rewards (`--no-norm-rewards`)",
+    "plain_critics": "LayerNorm in the critics (`--no-layer-norm`)",
+    "one_step": "5-step returns (`--n-step 1`)",
+}
 
 
 def beside_the_published(records: list[Record]) -> str:
@@ -37,6 +44,22 @@ def beside_the_published(records: list[Record]) -> str:
     rows |= {f"{name}, on v4": [f"{mean:,}" for mean in means] for name, means in PUBLISHED.items()}
     lines = ["| At a million steps | Humanoid | Walker2d | HalfCheetah |", "|---" * 4 + "|"]
     return "\n".join(lines + [f"| {' | '.join([name, *cells])} |" for name, cells in rows.items()])
+
+
+def without_each_ingredient(records: list[Record]) -> str:
+    def cell(task: str, variant: str) -> str:
+        whole, less = (
+            [run.recent_return for run in records if (run.env_id, run.exp_name) == (task, name)]
+            for name in ("fast", variant)
+        )
+        if not less:
+            return ""
+        share = f"{median(less) / median(whole):.0%}"
+        return f"**{share}**" if max(less) < min(whole) else share
+
+    lines = ["| Left out | Humanoid | Walker2d | HalfCheetah |", "|---" * 4 + "|"]
+    rows = [[name, *(cell(task, variant) for task in TASKS)] for variant, name in INGREDIENTS.items()]
+    return "\n".join(lines + [f"| {' | '.join(row)} |" for row in rows])
 
 
 def to_record(groups: Groups) -> list[Record]:
@@ -62,6 +85,7 @@ def texts(docs: Path) -> dict[Path, str]:
     explored = read_lines(figures / "exploration.jsonl")
     blocks = dict(
         published=beside_the_published(runs[figures]),
+        ingredients=without_each_ingredient(runs[figures / "ingredients"]),
         claims=claims.table(presets, explored),
         exploration=exploration.table(explored),
         time_to_return=time_to_return.table(read_lines(figures / "time_to_return.jsonl")),

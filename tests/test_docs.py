@@ -10,6 +10,7 @@ PACKAGE = sorted(ROOT.glob("pb_certify/*.py"))
 ALSO_TAKES = {
     "improve_offline.py": PACKAGE,
     "certify.py": PACKAGE,
+    "launch.py": ["sac_baseline.py"],
     "slurm.py": ["benchmark/launch.py", "sac_baseline.py"],
 }
 

@@ -59,6 +59,17 @@ def test_only_our_finished_runs_are_judged(change):
     assert claims.table({"fast": both}, []) == claims.table({"fast": ours}, [])
 
 
+def test_an_ingredient_is_bold_only_if_every_run_without_it_is_worse():
+    returns = {"fast": [90, 100, 200], "raw_rewards": [10, 50, 89], "one_step": [10, 80, 91]}
+    runs = [
+        dataclasses.replace(run(value), env_id="Walker2d-v5", exp_name=name)
+        for name, values in returns.items()
+        for value in values
+    ]
+    table = results.without_each_ingredient(runs)
+    assert "rewards`) |  | **50%** |  |" in table and "1`) |  | 80% |  |" in table
+
+
 def test_a_short_run_does_not_stand_beside_the_published_returns():
     ours = full_length()
     short = [dataclasses.replace(record, steps=100_000) for record in ours]

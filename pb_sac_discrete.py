@@ -235,7 +235,7 @@ class Args:
     n_step: int = UsualInt(1)
     """steps whose rewards are summed in the critics' target"""
     onednn: bool = False
-    """multiply the updates' matrices with oneDNN and not MKL; worth a try on AMD processors with AVX-512"""
+    """multiply the updates' matrices with oneDNN and not MKL; a little faster on Intel processors with AMX"""
     default_limit: tyro.conf.Suppress[bool] = False
     """set by `main`: neither the user nor the environment chose the time limit"""
 

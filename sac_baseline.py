@@ -185,7 +185,7 @@ class Args:
     layer_norm: Auto[bool] = AUTO
     """a LayerNorm after each hidden layer of the critics, for Box actions"""
     onednn: bool = False
-    """multiply the updates' matrices with oneDNN and not MKL; worth a try on AMD processors with AVX-512"""
+    """multiply the updates' matrices with oneDNN and not MKL; a little faster on Intel processors with AMX"""
     default_limit: tyro.conf.Suppress[bool] = False
     """set by `main`: neither the user nor the environment chose the time limit"""
 

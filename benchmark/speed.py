@@ -13,7 +13,6 @@ import importlib.util
 import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -57,6 +56,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
+class RaceOver(BaseException):
+    """Ends a contender. Our scripts would report a SystemExit as a failure."""
+
+
 def run_ours(algorithm: str, env_id: str, changes: dict[str, Any], end_turn: Callable[[], None]) -> None:
     """The script's own `main`, logs and all, which hands over its turn after a row of losses."""
     script: Any = importlib.import_module(f"{algorithm}_baseline")
@@ -93,10 +96,10 @@ def contend(name: str, task: str, pipe: Connection) -> None:
     def end_turn() -> None:
         pipe.send(None)
         if not pipe.recv():
-            sys.exit()
+            raise RaceOver
 
     algorithm, _, env_id = task.partition(":")
-    with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet):
+    with open(os.devnull, "w") as quiet, contextlib.redirect_stdout(quiet), contextlib.suppress(RaceOver):
         if name in VARIANTS:
             run_ours(algorithm, env_id, VARIANTS[name], end_turn)
         else:

@@ -43,7 +43,12 @@ def draw_mean(axes: Axes, curves: list[np.ndarray], label: str, **style: Any) ->
     if whole < len(steps):
         rest = slice(max(whole - 1, 0), None)
         axes.plot(steps[rest], mean[rest], color=line.get_color(), lw=0.6, gid="fewer runs")
+    # Two seeds give a band 13 times as wide as their gap, so a band stretches the panel only so far.
+    shown, room = axes.dataLim.frozen(), (values.max() - values.min()) / 4
     axes.fill_between(steps, mean - half, mean + half, color=line.get_color(), alpha=0.2, lw=0)
+    axes.dataLim.set(shown)
+    for edge in mean - half, mean + half:
+        axes.update_datalim(np.c_[steps, edge.clip(values.min() - room, values.max() + room).filled(np.nan)])
     axes.set_xlabel("training steps")
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
@@ -140,7 +145,7 @@ def spread(found: list[float | None]) -> str:
 
 def mean_with_interval(values: list[float]) -> str:
     if len(values) < 2:
-        return f"{values[0]:,.5g}"
+        return round_down(values[0])  # as `spread` gives the same run
     half = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
     places = 1 - math.floor(math.log10(half)) if 0 < half < math.inf else 5  # two digits of the interval
     return " ± ".join(f"{round(float(x), places):,.{max(places, 0)}f}" for x in (np.mean(values), half))

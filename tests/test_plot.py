@@ -132,6 +132,19 @@ def test_the_slowest_seed_does_not_pass_for_the_mean_of_all(tmp_path, no_exact_v
     assert ends == ([(20, 6)] if finished else [(10, 6), (20, 2)])
 
 
+@pytest.mark.parametrize(("levels", "top"), [((4, 8), 10), ((7.9, 8), 7.95 + 12.706 * 0.05), ((8,), 8)])
+def test_a_band_is_shown_whole_unless_it_would_flatten_the_curves(levels, top):
+    axes = plot.Figure().add_subplot()
+    plot.draw_mean(axes, [np.array([[1, 2], [0, level]]) for level in levels], "sac")
+    low, high = axes.get_ylim()
+    assert -3 < low < 0
+    assert top < high < 1.1 * top
+
+
+def test_a_single_run_has_the_same_median_and_mean():
+    assert plot.mean_with_interval([9318.76]) == plot.spread([9318.76]) == "9,318.7"
+
+
 def test_the_aggregates_match_values_worked_by_hand():
     ours, theirs = [np.array([0.0, 2, 4, 100]), np.array([1.0, 1, 3, 9])], [np.array([2.0, 3]), np.array([10.0, 10])]
     assert aggregate.interquartile_mean(ours) == pytest.approx((1 + 2 + 3 + 4) / 4)

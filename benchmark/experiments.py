@@ -1,10 +1,11 @@
 """Which runs are seeds of one experiment, and what to call each experiment."""
 
+import dataclasses
 import json
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 
-from benchmark.records import Record
+from benchmark.records import VERSION, Record
 
 Groups = dict[str, dict[str, list[Record]]]  # by environment, then by the experiment's label
 BRIEF = 4  # with more differences than this, a label leaves out the values that most experiments have
@@ -46,10 +47,21 @@ def variant_names(experiments: dict[str, list[Record]]) -> list[str]:
     return [label(first, [other for other in firsts if other.exp_name == first.exp_name]) for first in firsts]
 
 
+def without_lone_versions(records: list[Record]) -> Iterator[Record]:
+    """Not every run has its script's hash, so that tells runs apart only where one name has two on a task."""
+    versions = defaultdict(set)
+    for record in records:
+        versions[record.env_id, record.exp_name].add(record.settings.get(VERSION))
+    for record in records:
+        lone = len(versions[record.env_id, record.exp_name] - {None}) < 2
+        settings = {name: value for name, value in record.settings.items() if not (lone and name == VERSION)}
+        yield dataclasses.replace(record, settings=settings)
+
+
 def grouped(records: list[Record]) -> Groups:
     """A seed counts once in its experiment: a repeat is no new evidence, so only the one that got furthest stays."""
     found: dict[str, dict[tuple[str, str], dict[int, Record]]] = {}
-    for record in records:
+    for record in without_lone_versions(records):
         identity = record.exp_name, json.dumps(record.settings, sort_keys=True)
         seeds = found.setdefault(record.env_id, {}).setdefault(identity, {})
         if (kept := seeds.setdefault(record.seed, record)) is not record:

@@ -85,7 +85,7 @@ class Job:
         return done.exists() and done.read_text() == shlex.join(self.flags) and (self.folder / "policy.pt").exists()
 
     def edited(self) -> bool:
-        """Whether the run began with another version of the user's script."""
+        """Whether the run began with another version of its script."""
         began, note = (self.folder / "checkpoint.pt").exists(), self.beside(".sha256")
         return began and note.exists() and note.read_text() != sha256_of(path_of(self.script))
 
@@ -99,7 +99,7 @@ class Job:
 
     def start(self, cores: int, **options: Any) -> subprocess.Popen:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        if self.script.endswith(".py"):
+        if not self.edited():
             self.beside(".sha256").write_text(str(sha256_of(path_of(self.script))))
         say(f"started   {self.folder}")
         with self.beside(".log").open("a") as log:
@@ -115,6 +115,7 @@ class Job:
         else:
             last = self.beside(".log").read_text(errors="replace").strip().rpartition("\n")[2]
             cause = f"\n          {last}" if last.startswith("error: ") else ""
+            cause += " For other settings, give another --out." * ("can't change" in cause)
             say(f"FAILED    {self.folder} (exit code {code}); see {self.beside('.log')}{cause}")
         return code in (0, 3)
 
@@ -184,11 +185,14 @@ def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentP
             used |= set(kept)
             flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *kept.values(), *own]
             jobs.append(job := Job(script, flags, args.out / file_name(f"{env_id}__{name}__{seed}")))
-            if job.edited():
+            if script.endswith(".py") and job.edited():
                 cure = f"give the variant a new name, or to mix the two versions, delete {job.beside('.sha256')}"
                 parser.error(f"{script} was edited after {job.folder} began: {cure}")
     if unused := [word for position, word in enumerate(passed) if position not in used]:
         parser.error(f"no script of this suite takes {with_a_hint(unused, {job.script for job in jobs})}")
+    for script in sorted({job.script for job in jobs if job.edited()}):  # ours also change by an upgrade, so go on
+        change = f"{script}.py has changed since some of these runs began, and plot.py will keep new runs apart"
+        print(f"warning: {change}. To pool them, delete the .sha256 files in {args.out}.", file=sys.stderr)
     return jobs
 
 

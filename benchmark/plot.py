@@ -112,12 +112,14 @@ def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:
 
 
 def save_panels(path: Path, panels: dict[str, Any], draw: Callable[[Axes, Any], None], note: str) -> None:
-    """Each legend stands below its panel, where it covers nothing."""
+    """Each legend stands below its panel, where it covers nothing. Panels titled "TASK: …" share that task's scale."""
     columns = 2 if len(panels) == 4 else min(len(panels), 3)
     rows, lines = math.ceil(len(panels) / columns), 0
     figure = Figure(layout="constrained")
+    tasks: dict[str, Axes] = {}
     for place, (title, content) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, place)
+        task = title.partition(": ")[0]
+        axes = tasks[task] = figure.add_subplot(rows, columns, place, sharey=tasks.get(task))
         draw(axes, content)
         axes.set_title(textwrap.fill(title, 38), parse_math=False)
         axes.grid(alpha=0.3)
@@ -196,7 +198,8 @@ def draw_all(runs: list[Record], out: Path, by_time: bool = False) -> None:
         note = "A point for each cycle. Eq. 9 makes the gap grow with the square root of the mixing time."
         save_panels(out / "mixing.png", {"Mixing time and the paper's bound": cycles}, draw_mixing, note)
     if compared := comparisons(groups):
-        note = "0 is the lowest first return on a task, and 1 its best run. Bars: 95% bootstrap intervals."
+        note = "0 is the lowest first return on a task, and 1 its best run."
+        note += "\nBars: 95% bootstrap intervals, which few seeds make too narrow."
         draw = functools.partial(draw_comparison, palette=palette)
         save_panels(out / "aggregate.png", {each.title: each for each in compared}, draw, note)
     (out / "results.md").write_text(tables(groups), encoding="utf-8")

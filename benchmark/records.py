@@ -15,6 +15,7 @@ RETURN, FINAL_MEAN = "charts/episodic_return", "final/mean_return"
 CYCLE = "q_value empirical_return paper_bound uncertainty_term mixing_time r_max kl_div".split()
 BINS = 40  # points on a return curve
 SECONDS = "seconds"  # a curve of the time spent training
+VERSION = "script_sha256"  # among a record's settings, where the launcher started the run
 # What may differ between runs of one experiment: where they ran, and what they wrote down.
 INCIDENTAL = """format versions env_id exp_name seed run_dir resume threads pb_workers cuda onednn torch_deterministic
     track wandb_project_name wandb_entity capture_video checkpoint_frequency log_frequency default_limit""".split()
@@ -63,8 +64,8 @@ class Record:
         if finished:
             with contextlib.suppress(ValueError):  # only ICU-Sepsis has exact values
                 exact = true_value(saved_probabilities(policy))
-        if (note := folder.with_name(f"{folder.name}.sha256")).exists():  # the launcher's, of the user's own script
-            config["script_sha256"] = note.read_text()[:8]
+        if (note := folder.with_name(f"{folder.name}.sha256")).exists():  # the launcher's, of the script
+            config[VERSION] = note.read_text()[:8]
         certificate = folder / "certificate.json"
         return cls(
             env_id=config["env_id"],

@@ -77,7 +77,9 @@ class Options:
 
 @dataclasses.dataclass
 class Args(Options):
-    """Certify a lower bound on a policy's return. Exit code 0: done or PASS; 2: bad input; 3: NOT SHOWN.
+    """Certify a lower bound on a policy's return.
+
+    Exit code 0: done or PASS; 1: the environment failed; 2: bad input; 3: NOT SHOWN.
 
     Two more commands have their own --help: `signoff PLAN` checks a list of requirements under several conditions,
     and `export RUN_DIR` writes a policy as ONNX.
@@ -86,7 +88,7 @@ class Args(Options):
     subject: tyro.conf.Positional[Literal["policy", "returns", "logs"]]
     """play new episodes with a policy, read a file of returns, or read a file of logged steps"""
     source: tyro.conf.Positional[str]
-    """policy: a run folder, a policy.pt or module:function; otherwise the file"""
+    """policy: a run folder, a .pt or .onnx file, or module:function; otherwise the file"""
     env_id: str | None = None
     """policy: a Gymnasium id, instead of the saved one; module:Name-v0 imports your module first"""
     env_kwargs: Json = "{}"

@@ -1,6 +1,7 @@
 """The launchers, on real runs of a toy environment. Stand-ins for sbatch and scontrol write down their arguments."""
 
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, finish, flags, read_json, snapshot, start
 
+from benchmark.experiments import grouped
 from benchmark.launch import Job, parse
+from benchmark.records import read_records
 
 TINY = flags(total_timesteps=60, learning_starts=20, hidden_size=8, cert_episodes=5, return_min=0, threshold=1_000)
 SWEEP = ["sepsis", "--envs", "toy_envs:Pick-v0", "--seeds", "7", "--out", "my runs", "--variants", "pb_sac", "dqn"]
@@ -110,6 +113,26 @@ def test_the_users_script_runs_beside_ours_and_an_edit_is_not_mixed_into_its_run
     with pytest.raises(SystemExit, match="2"):
         parse(words, "")
     assert "edited.py was edited after" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_edit_to_our_own_script_is_announced_and_its_runs_stay_apart(tmp_path, monkeypatch, capsys):
+    ours = Path(shutil.copy(ROOT / "dqn_baseline.py", tmp_path))
+    monkeypatch.setattr("benchmark.launch.ROOT", tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+
+    def run(*more):
+        for job in parse([*OWN, "dqn", "--log-frequency", "10", *more], "")[1]:
+            job.record(job.start(1).wait(), stopped=False)
+        return "".join(capsys.readouterr())
+
+    first = run()
+    assert "finished" in first and "warning" not in first
+    ours.write_text(ours.read_text() + "# another idea\n")
+    assert "warning: dqn_baseline.py has changed" in run("--seeds", "7", "8")
+    (experiments,) = grouped(read_records([tmp_path / "runs"])).values()
+    assert sorted([run.seed for run in runs] for runs in experiments.values()) == [[7], [8]]
+    assert "give another --out" in run("--gamma", "0.5")
 
 
 @pytest.mark.parametrize(

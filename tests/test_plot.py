@@ -120,6 +120,22 @@ def test_a_label_shows_the_users_own_setting_and_two_versions_of_a_script_stay_a
     }
 
 
+def test_a_run_with_no_hash_on_record_is_pooled_where_only_one_version_is_known(tmp_path, no_exact_values):
+    for seed in 1, 2:
+        made_up(tmp_path / str(seed), seed, 1)
+    (tmp_path / "2.sha256").write_text("a" * 64)
+    groups = experiments.grouped(records.read_records([tmp_path]))["Task-v0"]
+    assert {name: len(runs) for name, runs in groups.items()} == {"sac": 2}
+
+
+def test_the_panels_of_one_task_share_their_scale(tmp_path, monkeypatch):
+    figures = []
+    monkeypatch.setattr(plot.Figure, "savefig", lambda self, *a, **k: figures.append(self))
+    tops = {"m:A-v0: ours": 1, "m:B-v0: ours": 10, "m:A-v0: mine": 100}
+    plot.save_panels(tmp_path / "unused.png", tops, lambda axes, top: axes.plot([0, top]), "")
+    assert [axes.get_ylim()[1] for axes in figures[0].axes] == pytest.approx([105, 10.5, 105])
+
+
 @pytest.mark.parametrize("finished", [True, False])
 def test_the_slowest_seed_does_not_pass_for_the_mean_of_all(tmp_path, no_exact_values, finished):
     made_up(tmp_path / "quick", 1, 10, speed=100)

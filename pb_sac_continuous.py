@@ -135,7 +135,8 @@ class Args:
     """stop after this many episodes, if that comes first"""
 
     preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
-    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: Algorithm 1 as written; auto: by the task"""
+    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: Algorithm 1 as written; auto: by the task.
+    Humanoid, Walker2d and HalfCheetah get fast, under which `DEFAULTS` replaces some of the defaults shown here"""
     hidden_size: int = UsualInt(256)
     """width of the two hidden layers"""
     buffer_size: int = 1_000_000

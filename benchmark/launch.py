@@ -115,7 +115,8 @@ class Job:
         else:
             last = self.beside(".log").read_text(errors="replace").strip().rpartition("\n")[2]
             cause = f"\n          {last}" if last.startswith("error: ") else ""
-            cause += " For other settings, give another --out." * ("can't change" in cause)
+            if "can't change" in cause:
+                cause += " For other settings, give another --out."
             say(f"FAILED    {self.folder} (exit code {code}); see {self.beside('.log')}{cause}")
         return code in (0, 3)
 

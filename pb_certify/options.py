@@ -106,6 +106,16 @@ class Args(Options):
     target_prob_column: str = "target_prob"
     """logs: the column with the certified policy's probability of the logged action"""
     _: dataclasses.KW_ONLY
+    assume_independent: bool = False
+    """policy: give a bound although one seed gave two episodes; the statement says so"""
+    one_scenario: bool = False
+    """policy: give a verdict although all episodes are the same; the statement says so"""
+    allow_forbidden_actions: bool = False
+    """policy: give a bound although the policy played actions that the mask forbids; the statement says so"""
+    onnx_actions: Literal["env", "unit"] | None = None
+    """policy: whether another library's ONNX graph gives the environment's actions, or ones from -1 to 1"""
+    onnx_keys: tuple[str, ...] = ()
+    """policy: the order in which another library's ONNX graph takes the parts of a Dict observation"""
     skip_empty: bool = False
     """returns: skip rows with no return, where those are not episodes, as in an export of several metrics"""
     report: str | None = None
@@ -114,7 +124,8 @@ class Args(Options):
 
 # The subjects that a setting is for, unless it is for all three.
 SETTINGS_FOR = {
-    "policy": "env_id env_kwargs max_episode_steps episodes workers",
+    "policy": "env_id env_kwargs max_episode_steps episodes workers assume_independent one_scenario "
+    "allow_forbidden_actions onnx_actions onnx_keys",
     "returns": "column skip_empty",
     "returns or logs": "horizon decimal encoding sheet",
     "logs": "return_max estimate_behavior policy episode_column step_column state_column action_column reward_column "

@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, SCRIPTS, each, rows
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
-PACKAGE = sorted(ROOT.glob("pb_certify/*.py"))
+PACKAGE = sorted(ROOT.glob("pb_certify/**/*.py"))
 ALSO_TAKES = {
     "improve_offline.py": PACKAGE,
     "certify.py": PACKAGE,

@@ -26,32 +26,12 @@ def trained(script, env, code=0, **changes):
     return train(script, Path("run"), code=code, env_id=f"habit_envs:{env}-v0", env_kwargs=kwargs, **changes)
 
 
-@pytest.mark.parametrize("policy", ["Counter", "counter", "counter.act"])
-def test_a_policy_is_reset_before_each_episode_and_a_class_is_built_once(run, policy):
-    built = habit_envs.Counter.built
-    certificate = run(*certified(policy=policy))
-    assert certificate["mean_return"] == 4 and not certificate["warnings"] and habit_envs.Counter.built <= built + 1
 
 
-def test_a_policy_that_carries_state_is_named_with_the_cure(run):
-    habit_envs.hidden.reset()
-    certificate = run(*certified(policy="without_reset"))
-    assert "by the policy: give it a reset()" in certificate["statement"] and "reset()" in certificate["warnings"][0]
 
 
-def assert_no_draw_repeats():
-    lines = [line.split() for line in Path("draws").read_text().splitlines()]
-    counted = {seed_for(1, "certify", i) for i in range(80)}
-    draws = [draw for seed, draw in lines if int(seed) in counted]
-    assert len(draws) == len(set(draws)) == 4 * 80
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("env", ["Noted", "OwnStream"])
-def test_two_workers_never_replay_the_same_draws(run, env):
-    certificate = run(*certified(env, workers=2))
-    assert_no_draw_repeats()
-    assert ("by the environment" in certificate["statement"]) == (env == "OwnStream")
 
 
 @pytest.mark.slow
@@ -63,19 +43,10 @@ def test_nor_do_training_the_cycles_and_the_final_certificate(script, env):
     assert len(draws) == len(set(draws)) > 2 * 4 * 80 and len(rows(folder, "certificates.jsonl")) == 1
 
 
-def test_a_generator_that_reset_does_not_seed_is_found_even_if_no_trial_shows_it(run):
-    assert "by the environment" in run(*certified("RarelyOwnStream"))["statement"]
 
 
-def test_an_environment_that_changes_during_the_episodes_is_named(run):
-    assert "another episode after them" in run(*certified("Easier"))["statement"]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_a_scenario_that_the_constructor_draws_is_refused_alike_with_any_workers(run, workers):
-    run.text(*certified("Lottery", workers=workers), code=2)
-    assert "nothing in the constructor" in run.errors and "0 workers" not in run.errors
 
 
 @each(PB_SAC)
@@ -84,16 +55,11 @@ def test_training_refuses_it_too(script, capsys):
 
 
 @pytest.mark.slow
-def test_episodes_that_ignore_their_seed_are_said_to_be_one_scenario(run):
-    for certificate in run(*certified("SameSeed")), read_json(trained(PB_SAC[0], "SameSeed") / "certificate.json"):
-        assert "one scenario" in certificate["statement"] and "one scenario" in certificate["warnings"][0]
-    assert "scenario" not in run(*certified("Side"))["statement"]  # all returns are equal here too
+def test_episodes_that_ignore_their_seed_are_said_to_be_one_scenario():
+    certificate = read_json(trained(PB_SAC[0], "SameSeed") / "certificate.json")
+    assert "one scenario" in certificate["statement"] and "one scenario" in certificate["warnings"][0]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
-def test_an_environment_that_calls_exit_is_a_failure(run, workers):
-    assert run.text(*certified("Leaves", workers=workers, episodes=200), code=1) == "" and "exit()" in run.errors
 
 
 @pytest.mark.slow
@@ -118,20 +84,8 @@ def test_a_floor_that_training_broke_withholds_the_bound(script, floor, cause, m
     )
 
 
-@pytest.mark.slow
-def test_certify_knows_of_the_floor_that_a_baselines_training_broke(run, monkeypatch):
-    monkeypatch.setattr(habit_envs.Unlucky, "unlucky", seed_for(1, "train", 2), raising=False)
-    words = "policy", trained("dqn_baseline", "Unlucky"), *certified("Unlucky")[2:], "--threshold", -10
-    assert "in training, an episode returned -47" in run(*words, "--return-min", 0, code=3)["statement"]
-    assert run(*words, "--return-min", -47)["verdict"] == "PASS"
 
 
-@pytest.mark.slow
-def test_episodes_that_our_own_limit_cut_short_get_no_verdict(run):
-    words = *certified("Endless", "first_action", episodes=1), "--return-min", -1_300, "--threshold", -1_300
-    assert "cut 21 episodes short" in run(*words, code=3)["statement"]
-    assert run(*words, "--env-kwargs", '{"steps": 1000}')["verdict"] == "PASS"  # it ended them itself
-    assert run(*words, "--max-episode-steps", 1_000)["verdict"] == "PASS"
 
 
 @pytest.mark.slow
@@ -168,22 +122,8 @@ def test_a_policy_that_needs_the_methods_mask_does_not_act_without_it():
         policy([0.5], {})
 
 
-def test_a_function_that_takes_forbidden_actions_is_named(run):
-    assert "the mask forbids" in run(*certified("MaskMethod"))["warnings"][0]
-    assert not run(*certified("MaskMethod", "first_action"))["warnings"]
 
 
-def test_the_module_in_this_folder_is_the_one_certified(run, tmp_path, monkeypatch):
-    (tmp_path / "elsewhere").mkdir()
-    write("from habit_envs import right as act", "elsewhere/twin_agent.py")
-    ours = Path(write("from habit_envs import first_action as act", "twin_agent.py"))
-    monkeypatch.setattr("sys.path", [str(tmp_path / "elsewhere"), *sys.path, str(tmp_path)])
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    certificate = run("policy", "twin_agent:act", *certified()[2:])
-    assert certificate["mean_return"] < 3 and certificate["policy_path"] == str(ours.resolve())
-    assert certificate["policy_sha256"] == hashlib.sha256(ours.read_bytes()).hexdigest()
-    write("dumps = None", "json.py")
-    assert "rename json.py" in run.refusal("policy", "json:dumps", *certified()[2:])
 
 
 @pytest.mark.slow

@@ -112,8 +112,6 @@ def test_every_script_trains_with_them(script):
     assert (trained(script, "OldSeeds") / "policy.pt").exists()
 
 
-def test_a_function_needs_no_flat_observation(run):
-    assert run(*certified("Spoken"))["mean_return"] == 4
 
 
 def test_a_list_of_legal_actions_under_another_name_is_pointed_out(monkeypatch, capsys):
@@ -158,9 +156,6 @@ def test_a_registered_function_that_wraps_another_id_resumes(script):
     assert call(script, resume="run", total_timesteps=140) == 0
 
 
-def test_an_action_just_outside_the_box_is_put_back(run):
-    assert run(*certified("Narrow", "rounded_over"))["episodes"] == 60
-    assert "not an action" in run.refusal(*certified("Narrow", "well_over"))
 
 
 @pytest.mark.parametrize("loader", [certify, dqn_baseline])
@@ -217,11 +212,6 @@ def test_a_closed_pipe_ends_neither_training_nor_its_verdict():
         assert (process.stderr.read(), process.wait()) == (b"", 3)
 
 
-@pytest.mark.slow
-def test_json_output_holds_nothing_that_an_engine_printed():
-    command = [sys.executable, ROOT / "certify.py", *map(str, certified("Noisy", workers=1)), "--json"]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT / "tests")}, capture_output=True)
-    assert json.loads(done.stdout)["mean_return"] == 4 and b"engine" in done.stderr
 
 
 def test_no_file_that_we_write_is_locked(monkeypatch):

@@ -4,8 +4,7 @@
     python tools/twins.py sac_baseline.py        # copy all of that file's shared code to its twins
     python tools/twins.py sac_baseline.py SAC    # copy only the named functions and classes
 
-Twins are top-level functions and classes of the same name in the scripts at the project's root and in pb_certify/,
-which has its own copies so that no edit to a script can change what certify.py does.
+Twins are top-level functions and classes of the same name in the scripts at the project's root.
 """
 
 import argparse
@@ -15,28 +14,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 OWN = {"Args", "main", "make_agent"}  # where the algorithms differ
-OWN_IN_PACKAGE = {"cli", "load_policy"}  # each command reads its own words, and any script's policy can be loaded
 
 
 def definitions(path: Path) -> dict[str, tuple[slice, list[str]]]:
     """Each function or class that may have a twin: where its lines are, and the lines."""
     text = path.read_text(encoding="utf-8")
-    own = OWN | OWN_IN_PACKAGE if path.parent.name == "pb_certify" else OWN
     found = {}
     for node in ast.parse(text).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in own:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in OWN:
             span = slice(min(part.lineno for part in [node, *node.decorator_list]) - 1, node.end_lineno)
             found[node.name] = span, text.splitlines(keepends=True)[span]
     return found
 
 
-def root_of(source: Path) -> Path:
-    folder = source.resolve().parent
-    return folder.parent if folder.name == "pb_certify" else folder
-
-
 def sources(root: Path) -> list[Path]:
-    return [*sorted(root.glob("*.py")), *sorted(root.glob("pb_certify/*.py"))]
+    return sorted(root.glob("*.py"))
 
 
 def drifted(root: Path = ROOT) -> dict[str, list[list[str]]]:
@@ -52,7 +44,7 @@ def copy_to_twins(source: Path, names: list[str]) -> None:
     edited = definitions(source)
     if unknown := set(names) - set(edited):
         sys.exit(f"{source} has no shared function or class called {', '.join(sorted(unknown))}.")
-    for path in sources(root_of(source)):
+    for path in sources(source.resolve().parent):
         lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
         for name, (span, old) in reversed(definitions(path).items()):  # from the end, so that spans stay valid
             if name in (names or edited) and old != edited[name][1]:
@@ -70,7 +62,7 @@ def main() -> int:
         if not args.source.is_file():
             parser.error(f"{args.source} does not exist")
         copy_to_twins(args.source, args.names)
-    drift = drifted(root_of(args.source) if args.source else ROOT)
+    drift = drifted(args.source.resolve().parent if args.source else ROOT)
     for name, groups in drift.items():
         print(f"{name} differs: {' | '.join(', '.join(files) for files in groups)}")
     return int(bool(drift))

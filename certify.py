@@ -26,24 +26,25 @@ from typing import Any
 HOMES = {
     "errors": "RunError refuse flag require_memory tell",
     "files": "FORMAT write_bytes write_json",
-    "options": "Json Options Args SETTINGS_FOR check_options declared_floor FLOOR_FLAGS require_floor "
+    "commands.options": "Json Options Args SETTINGS_FOR check_options declared_floor FLOOR_FLAGS require_floor "
     "require_tail_episodes",
     "bounds": "FEWEST_EPISODES pilot_size clopper_pearson betting_bound below_floor mean_bound quantile_bound "
     "cvar_bound exponent_of scaled_mean_bound mean_and_std shuffle split_pilot lower_bound "
     "episodes_for_tail episodes_to_pass fault_in",
-    "wording": "Certificate round_down confidence FLOOR_SOURCES blank_certificate doubts_about_floor conclude advice "
-    "add_bounds summary",
-    "output": "check_out deliver",
-    "tables": "MOST_LINES MOST_BYTES ONE_COLUMN NUMBER MISSING read_number is_number plain_name split_line Sheet",
-    "returns": "RETURN_NAME SUMMARY_ROW find_returns_header choose_column read_returns doubts_about_returns "
+    "certificate.wording": "Certificate round_down confidence FLOOR_SOURCES blank_certificate doubts_about_floor "
+    "conclude advice add_bounds summary",
+    "commands.output": "check_out deliver",
+    "tables.sheet": "MOST_LINES MOST_BYTES ONE_COLUMN NUMBER MISSING read_number is_number plain_name split_line Sheet",
+    "tables.returns": "RETURN_NAME SUMMARY_ROW find_returns_header choose_column read_returns doubts_about_returns "
     "certify_returns",
-    "logs": "Label LARGEST RANGES OTHER_CURES Log find_log_columns read_labels read_log_columns check_steps read_log",
-    "importance": "log_floor effective_size weights_too_large improvement "
+    "logs.log": "Label LARGEST RANGES OTHER_CURES Log find_log_columns read_labels read_log_columns "
+    "check_steps read_log",
+    "logs.importance": "log_floor effective_size weights_too_large improvement "
     "describe_overlap add_weighted_bounds advise_on_logs log_certificate",
     "gaffke": "gaffke_bound",
     "tails": "tail_mean_bound weighted_quantile_bound weighted_cvar_bound",
-    "given_policy": "certify_logs",
-    "saved_on_logs": "known_labels target_probabilities",
+    "logs.given_policy": "certify_logs",
+    "logs.saved_policy": "known_labels target_probabilities",
     "policies": "Policy describe_space flatten Normalize Table ContinuousPolicy DiscretePolicy StochasticPolicy "
     "read_torch build_space build_deterministic build_policy read_policy load_policy",
     "environments": "EnvFn PLAIN_WRAPPERS registered env_factory wrappers is_plain_sepsis published_reward_min "
@@ -51,7 +52,7 @@ HOMES = {
     "workers": "Episodes allowed_cores seed_for finite_reward play serve Workers SeedsEverything",
     "independence": "fingerprint check_independence",
     "episodes": "import_function checked play_trial play_returns find_policy gather_episodes certify_policy",
-    "commands": "main run_command certify_cli",
+    "commands.main": "main run_command certify_cli",
 }
 HOME_OF = {name: module for module, names in HOMES.items() for name in names.split()}
 __all__ = list(HOME_OF)

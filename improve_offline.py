@@ -16,8 +16,8 @@ It learns from half of the episodes, and certifies that policy once, on the othe
 probabilities the result is an ESTIMATE, and has no verdict.
 """
 
-from pb_certify.errors import refuse
-from pb_certify.improve import (
+from pb_certify.certificate.wording import Certificate
+from pb_certify.commands.improve import (
     FEWEST_EPISODES,
     FILES,
     Args,
@@ -31,7 +31,8 @@ from pb_certify.improve import (
     probabilities_file,
     space_of,
 )
-from pb_certify.learning import (
+from pb_certify.errors import refuse
+from pb_certify.logs.learning import (
     LEARNING_SHARE,
     SHRINKAGE,
     STEP_SIZES,
@@ -41,10 +42,9 @@ from pb_certify.learning import (
     shrunk_advantages,
     tilted,
 )
-from pb_certify.log_checks import MOST_PAIRS
-from pb_certify.logs import Label, Log
+from pb_certify.logs.log import Label, Log
+from pb_certify.logs.mistakes import MOST_PAIRS
 from pb_certify.policies import StochasticPolicy
-from pb_certify.wording import Certificate
 
 __all__ = [
     "FEWEST_EPISODES", "FILES", "LEARNING_SHARE", "MOST_PAIRS", "SHRINKAGE", "STEP_SIZES", "Args", "Certificate",

@@ -14,7 +14,7 @@ import scipy.special
 import scipy.stats
 
 import certify
-from pb_certify.returns import returns_certificate
+from pb_certify.tables.returns import returns_certificate
 
 DELTA = 0.05
 VALUES = np.array([0, 0.5, 1])

@@ -26,9 +26,9 @@ import numpy as np
 import tyro
 
 from benchmark.coverage import failure_rate, too_often
+from pb_certify.certificate.pages import new_figure
 from pb_certify.checks import Check, bettor_for, plan_verdict
 from pb_certify.plan import Requirement
-from pb_certify.report import new_figure
 from pb_certify.sequential import Bettor
 from pb_certify.signoff import cli
 from pb_certify.workers import seed_for

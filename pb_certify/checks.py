@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from pb_certify.certificate.wording import confidence, round_down
 from pb_certify.plan import Requirement
 from pb_certify.sequential import Bettor, split_wealth
-from pb_certify.wording import confidence, round_down
 
 
 def bettor_for(need: Requirement, sign: int, delta: float) -> Bettor | None:

@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from pb_certify.logs import Label
+from pb_certify.logs.log import Label
 from pb_certify.policies import StochasticPolicy
 
 

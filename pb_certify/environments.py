@@ -15,8 +15,8 @@ from typing import Any
 
 import gymnasium as gym
 
+from pb_certify.commands.options import Args
 from pb_certify.errors import refuse, tell
-from pb_certify.options import Args
 from pb_certify.policies import StochasticPolicy, build_space, describe_space, has_mask
 
 EnvFn = Callable[..., gym.Env]

@@ -19,6 +19,15 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.bounds import below_floor, fault_in, pilot_size
+from pb_certify.certificate.wording import (
+    Certificate,
+    add_bounds,
+    blank_certificate,
+    conclude,
+    doubts_about_floor,
+    warn,
+)
+from pb_certify.commands.options import Args, declared_floor, require_floor, require_tail_episodes
 from pb_certify.environments import (
     EnvFn,
     check_fit,
@@ -31,9 +40,7 @@ from pb_certify.environments import (
 )
 from pb_certify.errors import RunError, explained_failures, refuse, require_memory
 from pb_certify.independence import check_independence, doubts_afterwards, fingerprint
-from pb_certify.options import Args, declared_floor, require_floor, require_tail_episodes
 from pb_certify.policies import Policy, read_policy
-from pb_certify.wording import Certificate, add_bounds, blank_certificate, conclude, doubts_about_floor, warn
 from pb_certify.workers import (
     Episodes,
     SeedsEverything,

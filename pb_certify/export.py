@@ -14,12 +14,12 @@ import numpy as np
 import onnx
 import tyro
 
+from pb_certify.commands.options import Args
 from pb_certify.environments import check_fit, choose_env, open_test_env
 from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
 from pb_certify.files import FORMAT, file_sha256, write_bytes
 from pb_certify.onnx_graph import choice_sizes, policy_model
 from pb_certify.onnx_policy import FACTS_KEY, SAVED_FACTS, open_session
-from pb_certify.options import Args
 from pb_certify.policies import StochasticPolicy, flatten, read_policy
 from pb_certify.workers import episode_seed, play
 

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from pb_certify.deferring import DeferringPolicy
-from pb_certify.features import category_of
 from pb_certify.groups import Categories, Criterion, Group, group_of
-from pb_certify.logs import Label
+from pb_certify.logs.features import category_of
+from pb_certify.logs.log import Label
 from pb_certify.policies import StochasticPolicy, build_policy
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.features import FEATURE, category_of
-from pb_certify.logs import Log
+from pb_certify.logs.features import FEATURE, category_of
+from pb_certify.logs.log import Log
 
 Categories = list[Any] | None  # a feature's, as they are spelled; None for numbers
 

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from pb_certify.errors import RunError, as_policy_error, refuse, require_memory
 from pb_certify.files import FORMAT
-from pb_certify.logs import Label
+from pb_certify.logs.log import Label
 
 Policy = Callable[[Any, dict[str, Any]], Any]
 

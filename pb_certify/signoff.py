@@ -21,11 +21,11 @@ import tyro
 from tqdm import tqdm
 
 from pb_certify.checks import Check, plan_verdict
+from pb_certify.commands.output import drop_output
 from pb_certify.episodes import actor_for, start_workers
 from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
 from pb_certify.files import FORMAT, package_versions, write_bytes, write_json
 from pb_certify.independence import ONE_SCENARIO, doubts_afterwards
-from pb_certify.output import drop_output
 from pb_certify.plan import Plan, did_you_mean, read_plan
 from pb_certify.signoff_report import signoff_lines, signoff_page
 from pb_certify.stand import Outcome, Outcomes, Stand, StepLog, here, outcomes_in_order, switch_to, wait_until_idle

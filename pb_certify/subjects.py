@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 
 from pb_certify.checks import Check
+from pb_certify.commands.options import Args
 from pb_certify.environments import (
     EnvFn,
     adapted,
@@ -27,7 +28,6 @@ from pb_certify.episodes import actor_for, find_policy, origin_of, trained_alike
 from pb_certify.errors import Exit, refuse, tell
 from pb_certify.files import file_sha256
 from pb_certify.independence import ONE_SCENARIO, check_independence
-from pb_certify.options import Args
 from pb_certify.plan import Plan, as_json, did_you_mean
 from pb_certify.stand import Course, Outcome, fault_text, here
 from pb_certify.workers import Workers

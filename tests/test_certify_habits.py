@@ -10,10 +10,8 @@ from pathlib import Path
 import habit_envs
 import pytest
 from certify_helpers import run_fixture, write  # noqa: F401
-from helpers import PB_SAC, ROOT, SCRIPTS, call, column, each, load, read_json, rows, snapshot, train
-from toy_envs import TRIAL_SEEDS
+from helpers import ROOT, train
 
-import certify
 from pb_sac_discrete import seed_for
 
 

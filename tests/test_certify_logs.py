@@ -99,7 +99,7 @@ def test_bad_settings_are_refused(run, words, cause):
 
 def test_too_few_episodes_and_too_many_lines_are_refused(run, monkeypatch):
     assert "at least 30" in run.refusal("logs", save_steps(ward_steps(29)), "--estimate-behavior")
-    monkeypatch.setattr("pb_certify.tables.MOST_LINES", 100)
+    monkeypatch.setattr("pb_certify.tables.sheet.MOST_LINES", 100)
     assert "limit of 100 lines" in run.refusal("logs", write(gzip.compress(CLEAN.encode())))
 
 

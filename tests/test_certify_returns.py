@@ -17,7 +17,7 @@ from certify_helpers import copy_of_the_program, result_of, run_fixture, write  
 from helpers import ROOT
 
 import certify
-from pb_certify.doubts import repeats_beyond_chance
+from pb_certify.certificate.signs import repeats_beyond_chance
 
 VALUES = np.random.default_rng(0).normal(1500, 400, 200).round(2).tolist()
 FLOOR = ("--return-min", 0)
@@ -282,7 +282,7 @@ def test_a_sheet_can_be_chosen(run):
 
 @pytest.mark.parametrize("form", ["parquet", "excel", "npy"])
 def test_binary_files_have_the_same_limits(run, form, monkeypatch):
-    monkeypatch.setattr("pb_certify.tables.MOST_LINES", 100)
+    monkeypatch.setattr("pb_certify.tables.sheet.MOST_LINES", 100)
     assert "limit of 100 lines" in run.refusal("returns", saved_by(SAVERS[form]), *FLOOR)
 
 
@@ -302,7 +302,7 @@ def test_a_copy_runs_without_torch_and_ends_quietly_on_a_closed_pipe(tmp_path):
 @pytest.mark.slow
 def test_what_a_c_library_prints_stays_out_of_the_json():
     noisy = (
-        "import certify, ctypes, os, pb_certify.returns as r; real = r.file_sha256; "
+        "import certify, ctypes, os, pb_certify.tables.returns as r; real = r.file_sha256; "
         "r.file_sha256 = lambda path: (os.write(1, b'engine'), ctypes.CDLL(None).puts(b'late'), real(path))[2]; "
         "certify.certify_cli()"
     )

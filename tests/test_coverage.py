@@ -8,7 +8,7 @@ import improve_offline
 import pb_sac_discrete
 from benchmark import coverage, exact_coverage, offline_coverage
 from benchmark.sepsis_value import sepsis, sepsis_tables, true_value
-from pb_certify.learning import split_episodes
+from pb_certify.logs.learning import split_episodes
 
 QUICK = coverage.Args(repetitions=100, episodes=200, cycle_episodes=10)
 
@@ -95,13 +95,13 @@ def test_statements_from_logs_fail_no_more_often_than_delta_allows():
 @pytest.mark.slow
 def test_the_study_of_logs_catches_a_split_that_follows_the_outcomes(monkeypatch):
     halves = np.arange(75, 150), np.arange(75), 0
-    monkeypatch.setattr("pb_certify.improve.split_episodes", lambda log, seed: halves)
+    monkeypatch.setattr("pb_certify.commands.improve.split_episodes", lambda log, seed: halves)
     assert "The learned policy: mean" in failing_on_logs(10)
 
 
 @pytest.mark.slow
 def test_the_study_of_logs_catches_a_plain_average(monkeypatch):
-    monkeypatch.setattr("pb_certify.importance.gaffke_bound", lambda values, floor, delta: values.mean())
+    monkeypatch.setattr("pb_certify.logs.importance.gaffke_bound", lambda values, floor, delta: values.mean())
     assert {"A given policy: mean", "Actions do not matter: PASS", "The state is not Markov: PASS"} <= failing_on_logs(
         24
     )

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import sys
 from pathlib import Path
 
 import habit_envs
@@ -26,14 +25,6 @@ def trained(script, env, code=0, **changes):
     return train(script, Path("run"), code=code, env_id=f"habit_envs:{env}-v0", env_kwargs=kwargs, **changes)
 
 
-
-
-
-
-
-
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "env"), [("pb_sac_discrete", "Noted"), ("pb_sac_continuous", "OwnStream")])
 def test_nor_do_training_the_cycles_and_the_final_certificate(script, env):
@@ -41,12 +32,6 @@ def test_nor_do_training_the_cycles_and_the_final_certificate(script, env):
     draws = [line.split() for line in Path("draws").read_text().splitlines()]
     draws = [draw for seed, draw in draws if int(seed) not in TRIAL_SEEDS]
     assert len(draws) == len(set(draws)) > 2 * 4 * 80 and len(rows(folder, "certificates.jsonl")) == 1
-
-
-
-
-
-
 
 
 @each(PB_SAC)
@@ -58,8 +43,6 @@ def test_training_refuses_it_too(script, capsys):
 def test_episodes_that_ignore_their_seed_are_said_to_be_one_scenario():
     certificate = read_json(trained(PB_SAC[0], "SameSeed") / "certificate.json")
     assert "one scenario" in certificate["statement"] and "one scenario" in certificate["warnings"][0]
-
-
 
 
 @pytest.mark.slow
@@ -82,10 +65,6 @@ def test_a_floor_that_training_broke_withholds_the_bound(script, floor, cause, m
         None,
         "NOT SHOWN",
     )
-
-
-
-
 
 
 @pytest.mark.slow
@@ -120,10 +99,6 @@ def test_a_policy_that_needs_the_methods_mask_does_not_act_without_it():
     assert policy([0.5], {"action_mask": [0, 1]}) == 1
     with pytest.raises(Exception, match=r"env.action_masks\(\)"):
         policy([0.5], {})
-
-
-
-
 
 
 @pytest.mark.slow

@@ -15,7 +15,7 @@ import certify
 import improve_offline
 from benchmark import offline_features, patients
 from pb_certify.groups import group_of_rows
-from pb_certify.learning import split_episodes
+from pb_certify.logs.learning import split_episodes
 
 FEATURES = ("--features", *patients.FEATURES)
 LIMITS = ("--return-min", 0, "--return-max", 1)
@@ -198,6 +198,8 @@ def test_too_few_episodes_to_show_anything_is_said_plainly(run):
 def test_where_the_drug_does_nothing_the_policy_seldom_passes(monkeypatch):
     study = offline_features.Args("futile", 12)
     assert offline_features.repeat(study)["PASS"].sum() <= 2
-    monkeypatch.setattr("pb_certify.improve.split_episodes", lambda log, seed: (*[np.arange(len(log.lengths))] * 2, 1))
-    monkeypatch.setattr("pb_certify.importance.gaffke_bound", lambda values, floor, delta: values.mean())
+    monkeypatch.setattr(
+        "pb_certify.commands.improve.split_episodes", lambda log, seed: (*[np.arange(len(log.lengths))] * 2, 1)
+    )
+    monkeypatch.setattr("pb_certify.logs.importance.gaffke_bound", lambda values, floor, delta: values.mean())
     assert offline_features.repeat(dataclasses.replace(study, repetitions=4))["PASS"].sum() >= 3

@@ -18,8 +18,8 @@ import improve_offline
 from benchmark import sepsis_logs
 from benchmark.offline_coverage import LOGGING, as_log, rare_actions, ward
 from benchmark.sepsis_value import saved_probabilities, true_value
-from pb_certify.control import known_ratios, paused_sums
-from pb_certify.learning import split_episodes
+from pb_certify.logs.control import known_ratios, paused_sums
+from pb_certify.logs.learning import split_episodes
 
 LIMITS = ("--return-min", 0, "--return-max", 1)
 
@@ -111,7 +111,7 @@ def test_an_action_that_the_logging_policy_could_not_take_earns_no_credit():
 def test_the_control_variate_narrows_the_gain(monkeypatch):
     log, options = as_log(ward_steps(10_000)), certify.Options(return_min=0, return_max=1)
     narrow = improve_offline.improve(log, options)[1]["improvement"]
-    monkeypatch.setattr("pb_certify.improve.known_ratios", lambda *given: None)
+    monkeypatch.setattr("pb_certify.commands.improve.known_ratios", lambda *given: None)
     wide = improve_offline.improve(log, options)[1]["improvement"]
     assert narrow["estimate"] - narrow["lower_bound"] < 0.75 * (wide["estimate"] - wide["lower_bound"])
 
@@ -214,7 +214,7 @@ def test_what_can_not_be_done_or_saved_is_refused(run, monkeypatch):
     assert run(*improve(path), "--return-min", 0)["episodes"] == 18
     before = snapshot(Path("run"))
     assert "already holds a run" in run.refusal(*improve(path)) and snapshot(Path("run")) == before
-    monkeypatch.setattr("pb_certify.improve.MOST_PAIRS", 5)
+    monkeypatch.setattr("pb_certify.commands.improve.MOST_PAIRS", 5)
     assert "limit of 5 pairs" in run.refusal(*improve(path, "other"))
 
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import importlib
-import json
 import os
 import signal
 import subprocess
@@ -112,8 +111,6 @@ def test_every_script_trains_with_them(script):
     assert (trained(script, "OldSeeds") / "policy.pt").exists()
 
 
-
-
 def test_a_list_of_legal_actions_under_another_name_is_pointed_out(monkeypatch, capsys):
     reset = habit_envs.Side.reset
     monkeypatch.setattr(habit_envs.Side, "reset", lambda *env, **how: (reset(*env, **how)[0], {"legal_moves": [0]}))
@@ -154,8 +151,6 @@ def test_an_observation_of_the_wrong_size_is_refused(script, capsys):
 def test_a_registered_function_that_wraps_another_id_resumes(script):
     trained(script, "Rewrapped")
     assert call(script, resume="run", total_timesteps=140) == 0
-
-
 
 
 @pytest.mark.parametrize("loader", [certify, dqn_baseline])
@@ -210,8 +205,6 @@ def test_a_closed_pipe_ends_neither_training_nor_its_verdict():
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 3)
-
-
 
 
 def test_no_file_that_we_write_is_locked(monkeypatch):

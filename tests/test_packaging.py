@@ -51,7 +51,7 @@ def test_inline_metadata_agrees_with_pyproject_and_covers_the_imports(path):
     metadata = tomllib.loads(re.sub(r"^# ?", "", block, flags=re.MULTILINE))
     assert metadata["requires-python"] == PROJECT["requires-python"]
     assert set(metadata["dependencies"]) <= set(PROJECT["dependencies"])
-    sources = [path] if path.stem in SCRIPTS else [path, *ROOT.glob("pb_certify/*.py")]
+    sources = [path] if path.stem in SCRIPTS else [path, *ROOT.glob("pb_certify/**/*.py")]
     nodes = [node for source in sources for node in ast.walk(ast.parse(source.read_text()))]
     imports = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imports += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]

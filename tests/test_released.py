@@ -1,13 +1,10 @@
 """Files stored by a release keep working."""
 
-import contextlib
-import dataclasses
-import importlib
 import shutil
 
 import pytest
 import torch
-from helpers import PB_SAC, ROOT, SCRIPTS, call, each, load, read_json, rows, settings, train, weights
+from helpers import ROOT, SCRIPTS, call, each, load, read_json, rows, weights
 
 import certify
 
@@ -30,5 +27,3 @@ def test_a_stored_run_opens_and_goes_on_with_its_own_settings(script, tmp_path):
     now = read_json(folder / "config.json")
     changed = {name for name, value in config.items() if now[name] != value}
     assert changed <= {"total_timesteps", "resume", "run_dir", "versions"}
-
-

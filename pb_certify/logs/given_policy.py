@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from pb_certify.certificate.wording import Certificate
+from pb_certify.commands.options import Args, require_tail_episodes
 from pb_certify.errors import refuse
-from pb_certify.estimate import Target, doubly_robust
 from pb_certify.files import file_sha256
-from pb_certify.importance import log_certificate, log_floor
-from pb_certify.log_checks import check_and_mend, fixed_table, shares_episodes
-from pb_certify.logs import Log, read_log
-from pb_certify.models import estimate_behavior
-from pb_certify.options import Args, require_tail_episodes
-from pb_certify.wording import Certificate
+from pb_certify.logs.estimate import Target, doubly_robust
+from pb_certify.logs.importance import log_certificate, log_floor
+from pb_certify.logs.log import Log, read_log
+from pb_certify.logs.mistakes import check_and_mend, fixed_table, shares_episodes
+from pb_certify.logs.models import estimate_behavior
 
 FEWEST_FOR_ESTIMATE = 30
 
@@ -33,8 +33,8 @@ def target_of_column(log: Log) -> Target:
 
 def read_for_saved(args: Args) -> tuple[Log, Any, dict[str, Any]]:
     """The log, read with the labels that the saved policy knows; that policy; and its file's content."""
+    from pb_certify.logs.saved_policy import known_labels
     from pb_certify.policies import read_policy
-    from pb_certify.saved_on_logs import known_labels
 
     policy, saved = read_policy(str(args.policy))
     own = tuple(saved.get("features", ()))
@@ -66,7 +66,7 @@ def certify_logs(args: Args) -> Certificate:
     check_and_mend(log, args.estimating)
     log = dataclasses.replace(log.subset(np.lexsort((log.keys(), log.contents()))), warnings=log.warnings)
     if args.policy:
-        from pb_certify.saved_on_logs import saved_target
+        from pb_certify.logs.saved_policy import saved_target
 
         target = saved_target(policy, saved, log, assumptions)
     else:

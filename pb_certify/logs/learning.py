@@ -9,11 +9,11 @@ import scipy.sparse
 import scipy.sparse.linalg
 import scipy.special
 
-from pb_certify.control import behavior_table
-from pb_certify.doubts import follows_order
+from pb_certify.certificate.signs import follows_order
 from pb_certify.errors import tell
-from pb_certify.log_checks import EXACT
-from pb_certify.logs import Log
+from pb_certify.logs.control import behavior_table
+from pb_certify.logs.log import Log
+from pb_certify.logs.mistakes import EXACT
 
 LEARNING_SHARE = 0.5
 SHRINKAGE = 40  # imaginary visits with no advantage, so that a rare pair's luck moves the policy little

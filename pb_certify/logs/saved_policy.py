@@ -8,10 +8,10 @@ import numpy as np
 
 from pb_certify.environments import env_factory
 from pb_certify.errors import refuse
-from pb_certify.estimate import Target
-from pb_certify.features import FEATURE, category_of
 from pb_certify.groups import group_of_rows
-from pb_certify.logs import Label, Log
+from pb_certify.logs.estimate import Target
+from pb_certify.logs.features import FEATURE, category_of
+from pb_certify.logs.log import Label, Log
 from pb_certify.policies import StochasticPolicy
 
 

@@ -11,8 +11,8 @@ import math
 
 import numpy as np
 
-from pb_certify.log_checks import EXACT, fixed_table
-from pb_certify.logs import LARGEST, Log
+from pb_certify.logs.log import LARGEST, Log
+from pb_certify.logs.mistakes import EXACT, fixed_table
 
 
 @dataclasses.dataclass

@@ -15,25 +15,25 @@ import numpy as np
 import torch
 import tyro
 
-from pb_certify.commands import run_command
-from pb_certify.control import control_variate, known_ratios
+from pb_certify.certificate.wording import Certificate
+from pb_certify.commands.main import run_command
+from pb_certify.commands.options import Options, check_options, require_tail_episodes
+from pb_certify.commands.output import check_out, deliver
 from pb_certify.deferring import DeferringPolicy
 from pb_certify.errors import refuse, tell
-from pb_certify.estimate import Target, doubly_robust
 from pb_certify.feature_policy import FeaturePolicy
-from pb_certify.features import FEATURE
 from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
 from pb_certify.groups import conditions_in_words
-from pb_certify.importance import log_certificate, log_floor
-from pb_certify.learning import LEARNING_SHARE, Learned, learn_table, split_episodes
-from pb_certify.log_checks import MOST_PAIRS, check_and_mend, log_signature
-from pb_certify.log_report import log_page
-from pb_certify.logs import Label, Log, read_log
-from pb_certify.models import estimate_behavior
-from pb_certify.options import Options, check_options, require_tail_episodes
-from pb_certify.output import check_out, deliver
+from pb_certify.logs.control import control_variate, known_ratios
+from pb_certify.logs.estimate import Target, doubly_robust
+from pb_certify.logs.features import FEATURE
+from pb_certify.logs.importance import log_certificate, log_floor
+from pb_certify.logs.learning import LEARNING_SHARE, Learned, learn_table, split_episodes
+from pb_certify.logs.log import Label, Log, read_log
+from pb_certify.logs.mistakes import MOST_PAIRS, check_and_mend, log_signature
+from pb_certify.logs.models import estimate_behavior
+from pb_certify.logs.page import log_page
 from pb_certify.policies import StochasticPolicy
-from pb_certify.wording import Certificate
 
 FEWEST_EPISODES = 35
 MOST_ACTIONS = 50  # with features, where each action has its own predictions
@@ -56,7 +56,7 @@ class Args(Options):
 def learn_policy(log: Log, taught: np.ndarray, args: Options) -> tuple[StochasticPolicy, Learned]:
     actions = log.labels["action"]
     if log.features:
-        from pb_certify.feature_learning import learn_groups  # scikit-learn takes a second to import
+        from pb_certify.logs.feature_learning import learn_groups  # scikit-learn takes a second to import
 
         learned, groups = learn_groups(log, taught, with_values=args.return_max is not None and not args.estimating)
         names, categories = [key.removeprefix(FEATURE) for key in log.features], [*map(log.labels.get, log.features)]

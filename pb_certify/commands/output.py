@@ -6,10 +6,10 @@ import os
 import sys
 from pathlib import Path
 
+from pb_certify.certificate.wording import Certificate, summary
+from pb_certify.commands.options import Args, Options
 from pb_certify.errors import refuse
 from pb_certify.files import write_bytes, write_json
-from pb_certify.options import Args, Options
-from pb_certify.wording import Certificate, summary
 
 
 def check_out(args: Options) -> None:
@@ -39,7 +39,7 @@ def check_report(args: Args) -> None:
 def write_report(certificate: Certificate, args: Args) -> None:
     if args.report is None:
         return
-    from pb_certify.log_report import log_page  # matplotlib is slow to import
+    from pb_certify.logs.page import log_page  # matplotlib is slow to import
 
     try:
         write_bytes(Path(args.report), log_page(certificate))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.logs import Log
+from pb_certify.logs.log import Log
 
 MOST_ROWS = 100_000  # that one model is fitted on
 LARGE = 20_000  # rows, beyond which tuning and more folds gain nothing for their time

@@ -11,9 +11,9 @@ import scipy.optimize
 import scipy.special
 
 from pb_certify.bounds import mean_and_std
-from pb_certify.logs import LARGEST, Label, Log
-from pb_certify.models import fit_outcomes, folds_of, in_chunks
-from pb_certify.wording import Certificate, confidence, warn
+from pb_certify.certificate.wording import Certificate, confidence, warn
+from pb_certify.logs.log import LARGEST, Label, Log
+from pb_certify.logs.models import fit_outcomes, folds_of, in_chunks
 
 ROUNDS = 3  # of fitting values, for episodes of several steps: the first gives the logging policy's
 MOST_COMPARED = 10  # actions, each as if everyone got it

@@ -8,12 +8,12 @@ from collections import defaultdict
 import numpy as np
 
 from pb_certify.bounds import episodes_for_tail, exponent_of
-from pb_certify.doubts import REPEATS, drift, is_sorted, repeats_beyond_chance
+from pb_certify.certificate.signs import REPEATS, drift, is_sorted, repeats_beyond_chance
+from pb_certify.certificate.wording import Certificate, add_bounds, blank_certificate, conclude, warn
+from pb_certify.commands.options import FLOOR_FLAGS, Args, declared_floor, require_floor, require_tail_episodes
 from pb_certify.errors import refuse, tell
 from pb_certify.files import file_sha256
-from pb_certify.options import FLOOR_FLAGS, Args, declared_floor, require_floor, require_tail_episodes
-from pb_certify.tables import MISSING, ONE_COLUMN, Sheet, is_number, plain_name, split_line
-from pb_certify.wording import Certificate, add_bounds, blank_certificate, conclude, warn
+from pb_certify.tables.sheet import MISSING, ONE_COLUMN, Sheet, is_number, plain_name, split_line
 
 RETURN_NAME = re.compile(r"return|reward|^score$|^value$|^r$")
 SUMMARY_ROW = re.compile(r"\W*((grand |sub)?totals?|sum|mean|average|avg|median|std|min|max)\W*", re.IGNORECASE)

@@ -9,15 +9,15 @@ from typing import Any, NoReturn
 
 import tyro
 
+from pb_certify.commands.options import SETTINGS_FOR, Args, check_options
+from pb_certify.commands.output import check_out, check_report, deliver, drop_output, reserve_stdout, write_report
 from pb_certify.errors import flag, refuse, tell
-from pb_certify.options import SETTINGS_FOR, Args, check_options
-from pb_certify.output import check_out, check_report, deliver, drop_output, reserve_stdout, write_report
 
 # Each subject's module is imported when it is asked for, so that reading a file does not wait for torch.
 MAKERS = {
     "policy": ("episodes", "certify_policy"),
-    "returns": ("returns", "certify_returns"),
-    "logs": ("given_policy", "certify_logs"),
+    "returns": ("tables.returns", "certify_returns"),
+    "logs": ("logs.given_policy", "certify_logs"),
 }
 OWN_COMMANDS = ("signoff", "export")  # modules with a `cli(words)` that returns the exit code
 

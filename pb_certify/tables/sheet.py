@@ -17,8 +17,8 @@ from typing import Any, NoReturn
 import numpy as np
 from tqdm import tqdm
 
-from pb_certify.binary import binary_kind, numpy_as_text, parquet_as_text, workbook_as_text
 from pb_certify.errors import refuse
+from pb_certify.tables.typed import binary_kind, numpy_as_text, parquet_as_text, workbook_as_text
 
 MOST_LINES, MOST_BYTES = 30_000_000, 4_000_000_000
 ONE_COLUMN = "\x1f"  # a separator that no file has

@@ -7,16 +7,7 @@ from typing import Any
 import numpy as np
 
 from pb_certify.bounds import below_floor, fault_in, mean_and_std
-from pb_certify.control import Control
-from pb_certify.errors import flag, refuse
-from pb_certify.estimate import Scores, conclude_estimate
-from pb_certify.features import FEATURE
-from pb_certify.gaffke import gaffke_bound
-from pb_certify.log_checks import BETS, SURPRISE, overused_action
-from pb_certify.logs import LARGEST, Log
-from pb_certify.options import Options, declared_floor, require_floor
-from pb_certify.tails import weighted_cvar_bound, weighted_quantile_bound
-from pb_certify.wording import (
+from pb_certify.certificate.wording import (
     Certificate,
     advice,
     blank_certificate,
@@ -27,6 +18,15 @@ from pb_certify.wording import (
     round_down,
     warn,
 )
+from pb_certify.commands.options import Options, declared_floor, require_floor
+from pb_certify.errors import flag, refuse
+from pb_certify.gaffke import gaffke_bound
+from pb_certify.logs.control import Control
+from pb_certify.logs.estimate import Scores, conclude_estimate
+from pb_certify.logs.features import FEATURE
+from pb_certify.logs.log import LARGEST, Log
+from pb_certify.logs.mistakes import BETS, SURPRISE, overused_action
+from pb_certify.tails import weighted_cvar_bound, weighted_quantile_bound
 
 WRONG_PROBABILITIES = "is each the probability of the logged action, and not rounded?"
 WEIGHT_EDGES = (0, 1e-12, 0.5, 0.8, 1.25, 2, 5, 20, math.inf)  # of the overlap's histogram

@@ -1,8 +1,8 @@
 """One page about a result from logs: the result, the policy, the assumptions and the overlap."""
 
-from pb_certify.estimate import with_range
-from pb_certify.report import COLOURS, inline_image, new_figure, render_page
-from pb_certify.wording import Certificate, summary
+from pb_certify.certificate.pages import COLOURS, inline_image, new_figure, render_page
+from pb_certify.certificate.wording import Certificate, summary
+from pb_certify.logs.estimate import with_range
 
 WEIGHT_BINS = ("0", "< 0.5", "< 0.8", "< 1.25", "< 2", "< 5", "< 20", "more")
 

@@ -17,10 +17,10 @@ from pb_certify.bounds import (
     quantile_bound,
     scaled_mean_bound,
 )
+from pb_certify.commands.options import FLOOR_FLAGS, Options
 from pb_certify.errors import tell
 from pb_certify.files import FORMAT, package_versions
 from pb_certify.gaffke import gaffke_bound
-from pb_certify.options import FLOOR_FLAGS, Options
 from pb_certify.tails import tail_mean_bound
 
 Certificate = dict[str, Any]

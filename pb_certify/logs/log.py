@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
+from pb_certify.commands.options import Options
 from pb_certify.errors import flag, refuse, tell
-from pb_certify.features import FEATURE, FeatureReader
-from pb_certify.options import Options
-from pb_certify.tables import MISSING, Sheet, plain_name, read_number, split_line
+from pb_certify.logs.features import FEATURE, FeatureReader
+from pb_certify.tables.sheet import MISSING, Sheet, plain_name, read_number, split_line
 
 Label = int | str  # a state or an action in a log
 LARGEST = 1e100  # of a reward, a floor and a weight, so that their products stay finite

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.tables import MISSING, Sheet, is_number
+from pb_certify.tables.sheet import MISSING, Sheet, is_number
 
 FEATURE = "feature:"  # before a feature's name, among a log's columns
 MOST_CATEGORIES = 200

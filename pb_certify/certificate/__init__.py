@@ -1,0 +1,1 @@
+"""What is claimed, the record of it, the rules that withhold it, and its wording."""

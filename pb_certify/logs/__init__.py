@@ -1,0 +1,1 @@
+"""Certifying and learning policies from logged steps."""

@@ -1,9 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "jinja2>=3.1", "matplotlib>=3.8",
-#   "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "pyarrow>=17", "python-calamine>=0.3",
-#   "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2",
+#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "jinja2>=3.1", "joblib>=1.4",
+#   "matplotlib>=3.8", "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "pyarrow>=17",
+#   "python-calamine>=0.3", "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
 """Lower bounds on the return of any policy, which hold with probability 1 - delta, and a verdict against a threshold.
@@ -47,11 +47,6 @@ HOMES = {
     "logs.saved_policy": "known_labels target_probabilities",
     "policies": "Policy describe_space flatten Normalize Table ContinuousPolicy DiscretePolicy StochasticPolicy "
     "read_torch build_space build_deterministic build_policy read_policy load_policy",
-    "environments": "EnvFn PLAIN_WRAPPERS registered env_factory wrappers is_plain_sepsis published_reward_min "
-    "choose_env open_test_env layout_of check_fit",
-    "workers": "Episodes allowed_cores seed_for finite_reward play serve Workers SeedsEverything",
-    "independence": "fingerprint check_independence",
-    "episodes": "import_function checked play_trial play_returns find_policy gather_episodes certify_policy",
     "commands.main": "main run_command certify_cli",
 }
 HOME_OF = {name: module for module, names in HOMES.items() for name in names.split()}

@@ -7,8 +7,12 @@ from typing import Any
 import numpy as np
 
 from pb_certify.certificate.wording import confidence, round_down
-from pb_certify.plan import Requirement
+from pb_certify.measures import Outcome, over_question
+from pb_certify.plan import Measure, Requirement
+from pb_certify.questions import as_plan_line
 from pb_certify.sequential import Bettor, split_wealth
+
+LOOK_AT_LEAST = 100  # episodes, for a PASS that rests on its limits
 
 
 def bettor_for(need: Requirement, sign: int, delta: float) -> Bettor | None:
@@ -47,28 +51,48 @@ class Check:
         self.values = array.array("d")  # what is averaged, for each counted episode
         self.raw = array.array("d")  # the same before it is clipped or compared, and for later episodes too
         self.verdict, self.void, self.seen = "NOT SHOWN", "", 0
+        self.clipped = 0  # how many of `raw` were beyond a limit
 
     @property
     def is_open(self) -> bool:
         return self.verdict == "NOT SHOWN" and not self.void
 
     @property
-    def rests_on_its_limits(self) -> bool:
-        """A limit near the threshold decides a check at once, before any episode could show that it is false."""
-        return bool(self.need.limits) and not self.need.clip and len(self.values) < 10
+    def wants_episodes(self) -> bool:
+        """A limit near the threshold passes a check at once, before any episode could show that the limit is false."""
+        rests_on_limits = self.verdict == "PASS" and self.need.limits and not self.need.clip and len(self.values) < 10
+        return self.is_open or bool(rests_on_limits and self.seen < LOOK_AT_LEAST)
 
-    @property
-    def just_misses(self) -> bool:
-        """Whether a rate's limit sits on the very values that it seems meant to count, as `above = 1` on a 0/1 flag."""
-        seen = set(self.raw) if self.need.kind == "rate" else set()
-        return len(seen) > 1 and self.need.event[1] in seen and not any(map(self.need.counts, seen))
+    def check_strictness(self) -> None:
+        """Void a rate that counts no episode because its limit sits on the very values that it seems meant to count,
+        as `above = 1` does on a flag of 0 and 1."""
+        need = self.need
+        seen = set(self.raw) if need.kind == "rate" and not need.strict else set()
+        suspect = len(seen) > 1 or need.event in (("above", 1), ("below", 0))
+        if suspect and need.event[1] in seen and not any(map(need.counts, seen)):
+            side, limit = need.event
+            cure = f"Move {side} so that they do, or add strict = true to the requirement if they should not"
+            self.cancel(f"episodes have a {need.measure} of exactly {limit:.12g}, and none counts as {side} it. {cure}")
 
     def cancel(self, reason: str) -> None:
         self.verdict, self.void = "NOT SHOWN", self.void or reason
 
-    def inspect(self, total: float, source: str) -> None:
+    def read(self, outcome: Outcome, source: str) -> float | None:
+        """The episode's number for this check. One whose meaning is open voids even a check that was decided."""
+        need, total = self.need, outcome.totals[self.need.measure]
+        if need.measure in outcome.unclear:
+            self.cancel(f"in {source}, {over_question(need).text(as_plan_line)}")
+        if total is None and need.missing is None:
+            step = "last step" if need.measure == Measure("is_success") else "step"
+            cure = "Say what such an episode counts as, with a line such as missing = 0 in the requirement"
+            self.cancel(f"in {source}, no {step} gave {need.of!r}. {cure}")
+        return need.missing if total is None else total
+
+    def inspect(self, total: float | None, source: str) -> None:
         """A value outside the limits proves them false, so it voids even a check that was decided before."""
         need = self.need
+        if total is None:
+            return
         if not need.clip and not need.min - 1e-6 * abs(need.min) <= total <= need.max + 1e-6 * abs(need.max):
             limit = f"below min = {need.min:.12g}" if total < need.min else f"above max = {need.max:.12g}"
             cure = "A limit must come from the measure's definition, not from the values seen; or set clip = true"
@@ -78,13 +102,13 @@ class Check:
         """From the limit that a bettor on that side relies on."""
         return value - self.low if sign > 0 else self.high - value
 
-    def count(self, total: float, baseline: float | None = None) -> None:
+    def count(self, total: float | None, baseline: float | None = None) -> None:
         """Take the next episode's total, and for `beats` the baseline's on the same seed. Once the check is closed,
         an episode no longer counts, and may lack the baseline, but it is still inspected."""
         need, number, counts = self.need, self.seen, self.is_open
         self.seen += 1
         self.inspect(total, f"episode {number}")
-        if need.baseline and baseline is None:
+        if total is None or (need.baseline and baseline is None) or len(self.raw) < number:
             assert not counts
             return
         raw, value = total, min(max(total, need.min), need.max)
@@ -95,6 +119,7 @@ class Check:
         if need.kind == "rate":
             value = float(need.counts(total))
         self.raw.append(raw)
+        self.clipped += any(not need.min <= each <= need.max for each in (total, baseline) if each is not None)
         if not counts:
             return
         self.values.append(value)
@@ -136,6 +161,14 @@ class Check:
         order = merit.argsort(kind="stable")[:count]
         return [(int(i), float(raw[i])) for i in order if i == order[0] or merit[i] < merit.max()]
 
+    def clip_note(self) -> str:
+        """What a clip hid, in all episodes that were played for the check."""
+        if not (self.need.clip and self.raw):
+            return ""
+        true_mean = shown_value(self.need, float(np.mean(self.raw)))
+        count = f"{self.clipped:,} of {len(self.raw):,} episodes"
+        return f"{self.need.clipping} in {count}; unclipped, the mean seen is {true_mean}"
+
     def result(self) -> dict[str, Any]:
         """The check as signoff.json has it. `bound` is always on the requirement's side, whatever the verdict."""
         need, count = self.need, len(self.values)
@@ -155,7 +188,7 @@ class Check:
             statement = f"With {sure} confidence, {need.quantity} is {side} {shown_value(need, printed, sign)}"
             if need.limits and not need.clip:
                 statement += f", assuming that no episode's {need.measure} can be {need.limits}"
-            statement += f". Required: {need.target}."
+            statement += f". Required: {need.target}." + f" It was {self.clip_note()}." * need.clip
             if self.is_open:
                 needed, advice = self.outlook(estimate)
                 statement += f" {advice}"
@@ -163,6 +196,8 @@ class Check:
             name=need.name, condition=self.condition, kind=need.kind, of=need.of, verdict=self.verdict, bound=bound,
             bound_is="lower" if need.sign > 0 else "upper", threshold=need.threshold, estimate=estimate, episodes=count,
             opposite_bound=opposite, episodes_needed=needed, void=self.void or None, statement=statement,
+            over=need.over, missing=need.missing, clipped_episodes=self.clipped if need.clip else None,
+            unclipped_estimate=float(np.mean(self.raw)) if need.clip and self.raw else None,
         )  # fmt: skip
 
 

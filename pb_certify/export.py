@@ -14,14 +14,15 @@ import numpy as np
 import onnx
 import tyro
 
-from pb_certify.commands.options import Args
-from pb_certify.environments import check_fit, choose_env, open_test_env
+from pb_certify.candidates import Candidate
 from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
 from pb_certify.files import FORMAT, file_sha256, write_bytes
 from pb_certify.onnx_graph import choice_sizes, policy_model
 from pb_certify.onnx_policy import FACTS_KEY, SAVED_FACTS, open_session
+from pb_certify.playing import play
 from pb_certify.policies import StochasticPolicy, flatten, read_policy
-from pb_certify.workers import episode_seed, play
+from pb_certify.simulators import check_fit, choose_simulator, open_env
+from pb_certify.workers import episode_seed, keeping_random_state
 
 SAMPLES, PLAYED_STEPS = 1_000, 1_000
 MASK_KEYS = ("action_mask", "admissible_actions")
@@ -43,15 +44,16 @@ def played_steps(policy: Any, saved: dict[str, Any], args: ExportArgs) -> list[t
     """What the policy meets in its environment. Nothing, if making that needs a permission that was not given."""
     if not args.env_id and (saved["from_env_fn"] or ":" in saved["env_id"]):
         return []
-    choice, steps = Args("policy", args.source, env_id=args.env_id or saved["env_id"]), []
-    env, _, horizon = open_test_env(*choose_env(choice, saved), masks=saved.get("mask_source") == "method")
+    simulator, steps = choose_simulator(saved, args.env_id, {}), []
+    env, _ = open_env(simulator, masks=saved.get("mask_source") == "method")
+    horizon = simulator.horizon(env).steps
 
     def noting(obs: Any, info: dict[str, Any]) -> Any:
         steps.append(copy.deepcopy((obs, {key: info[key] for key in MASK_KEYS if key in info})))
         return policy(obs, info)
 
-    with contextlib.closing(env):
-        for difference in check_fit(policy, saved, env, choice):
+    with contextlib.closing(env), keeping_random_state():
+        for difference in check_fit(Candidate(args.source, policy, saved), env, env_named=True):
             tell(f"warning: {difference}.")
         while len(steps) < PLAYED_STEPS:
             play(env, noting, episode_seed(env, 1, "export", len(steps)), min(horizon, PLAYED_STEPS))

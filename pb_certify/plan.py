@@ -5,26 +5,26 @@ import difflib
 import hashlib
 import json
 import math
-import re
 import tomllib
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from pb_certify.errors import refuse
+from pb_certify.questions import ASSUMPTIONS
 
 MOST_CHECKS, MOST_PLAN_BYTES, MOST_COUNTED = 1_000, 10**6, 10**7
 PLAN_KEYS: dict[str, type] = dict(
     title=str, policy=str, env_id=str, env_kwargs=dict, max_episode_steps=int, delta=float, max_episodes=int, seed=int,
-    assume_independent=bool, conditions=dict, require=list,
-)  # fmt: skip
-COMMON_KEYS: dict[str, type] = dict(name=str, kind=str, of=str)
+    onnx_actions=str, onnx_keys=list, conditions=dict, require=list,
+) | dict.fromkeys(ASSUMPTIONS, bool)  # fmt: skip
+COMMON_KEYS: dict[str, type] = dict(name=str, kind=str, of=str, over=str, missing=float)
 RANGE_KEYS: dict[str, type] = dict(min=float, max=float, clip=bool)
 KEYS_OF_KIND: dict[str, dict[str, type]] = {
-    "rate": COMMON_KEYS | dict(at_least=float, at_most=float, above=float, below=float),
+    "rate": COMMON_KEYS | dict(at_least=float, at_most=float, above=float, below=float, strict=bool),
     "mean": COMMON_KEYS | dict(at_least=float, at_most=float) | RANGE_KEYS,
     "beats": COMMON_KEYS | dict(baseline=str, margin=float, lower_is_better=bool) | RANGE_KEYS,
 }
-UNWANTED = "cost|loss|err|violat|penalt|fail|crash|collision|risk"  # measures of which more is seldom better
+OVER = {"sum": "total", "mean": "step-averaged", "min": "lowest", "max": "highest", "last": "final"}  # and in words
 TYPE_NAMES = {
     str: "text in quotes, on one line",
     float: "a finite number, without quotes and with a decimal point if any",
@@ -33,6 +33,19 @@ TYPE_NAMES = {
     dict: "a table, such as { leak = 0.15 }",
     list: "one or more [[require]] sections, with double brackets",
 }
+KEYS_TYPE = 'a list of names, such as ["speed", "angle"]'
+
+
+class Measure(NamedTuple):
+    """One number an episode: the return, or a key of info and how its steps make one value, if the plan says."""
+
+    of: str
+    over: str | None = None
+
+    def __str__(self) -> str:
+        if self.of == "return":
+            return "return"
+        return f"{OVER[self.over or ('last' if self.of == 'is_success' else 'sum')]} {self.of}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,16 +56,19 @@ class Requirement:
     name: str = ""
     place: str = ""  # where it stands in the plan, for messages
     of: str = "return"
+    over: str | None = None
+    missing: float | None = None
     at_least: float | None = None
     at_most: float | None = None
     above: float = math.inf
     below: float = -math.inf
+    strict: bool = False
     min: float = -math.inf
     max: float = math.inf
     clip: bool = False
     baseline: str | None = None
     margin: float = 0.0
-    lower_is_better: bool = False
+    lower_is_better: bool | None = None
 
     def counts(self, total: Any) -> Any:
         """Whether an episode is one of those that a rate is about."""
@@ -75,8 +91,13 @@ class Requirement:
         return (0.0, 1.0) if self.kind == "rate" else (self.min, self.max)
 
     @property
-    def measure(self) -> str:
-        return {"return": "return", "is_success": "final is_success"}.get(self.of, f"total {self.of}")
+    def measure(self) -> Measure:
+        return Measure(self.of, self.over)
+
+    @property
+    def clipping(self) -> str:
+        ends = [f"{limit:.12g}" for limit in (self.min, self.max) if math.isfinite(limit)]
+        return f"clipped at {' and '.join(ends)}" if self.clip else ""
 
     @property
     def limits(self) -> str:
@@ -91,14 +112,15 @@ class Requirement:
     def each(self) -> str:
         """What one episode gives."""
         change = "reduction" if self.lower_is_better else "gain"
-        return f"{change} in {self.measure} against {self.baseline}" if self.baseline else self.measure
+        return f"{change} in {self.measure} against {self.baseline}" if self.baseline else str(self.measure)
 
     @property
     def quantity(self) -> str:
+        filled = "" if self.missing is None else f" (an episode with no {self.of} counts as {self.missing:.12g})"
         if self.kind == "rate":
-            return "the share of episodes whose {} is {} {:.12g}".format(self.measure, *self.event)
+            return "the share of episodes whose {} is {} {:.12g}{}".format(self.measure, *self.event, filled)
         clipped = f" (a {self.measure} {self.limits} counts as that limit)" if self.clip else ""
-        return f"the average {self.each}{clipped}"
+        return f"the average {self.each}{clipped}{filled}"
 
     @property
     def target(self) -> str:
@@ -121,7 +143,13 @@ class Plan:
     delta: float = 0.05
     max_episodes: int = 5_000
     seed: int = 1
-    assume_independent: bool = False
+    onnx_actions: str | None = None
+    onnx_keys: list[str] = dataclasses.field(default_factory=list)
+    assumed: tuple[str, ...] = ()  # those of ASSUMPTIONS that it sets
+
+    @property
+    def measures(self) -> list[Measure]:
+        return list(dict.fromkeys([Measure("return"), *(need.measure for need in self.requirements)]))
 
     def reject(self, place: str, problem: str) -> NoReturn:
         refuse(f"{self.path.name}, {place}: {problem}")
@@ -144,7 +172,8 @@ def check_keys(table: dict[str, Any], types: dict[str, type], place: str) -> Non
         else:
             fits = type(value) is types[key] and (types[key] is not str or is_one_line(str(value)))
         if not fits:
-            refuse(f"{place}: {key} must be {TYPE_NAMES[types[key]]}, not {value!r:.80}.")
+            wanted = KEYS_TYPE if key == "onnx_keys" else TYPE_NAMES[types[key]]
+            refuse(f"{place}: {key} must be {wanted}, not {value!r:.80}.")
 
 
 def is_one_line(text: str) -> bool:
@@ -155,8 +184,6 @@ def missing_from(kind: str, table: dict[str, Any]) -> str | None:
     """What a requirement's keys leave unsaid, or say twice."""
     if kind == "beats":
         absent = [key for key in ("baseline", "min", "max") if key not in table]
-        if "lower_is_better" not in table and re.search(UNWANTED, table.get("of", ""), re.IGNORECASE):
-            return f"say whether less {table['of']} is better, with lower_is_better = true or false"
         why = "A difference is bounded only if both policies' values have a min and a max"
         return f"it needs {' and '.join(absent)}. {why}" if absent else None
     if "at_least" in table and "at_most" in table:
@@ -175,9 +202,13 @@ def missing_from(kind: str, table: dict[str, Any]) -> str | None:
 def contradiction_in(need: Requirement) -> str | None:
     low, high = need.span
     key = "margin" if need.kind == "beats" else "at_least" if need.sign > 0 else "at_most"
+    if need.over not in (None, *OVER):
+        return f"over = {need.over!r} must be one of {', '.join(OVER)}"
+    if need.of == "return" and (need.over not in (None, "sum") or need.missing is not None):
+        return "over and missing are for a key of info: the return is the sum of the rewards"
     if need.min >= need.max:
         return f"min = {need.min:g} must be below max = {need.max:g}"
-    if need.kind == "rate" and need.of == "is_success" and need.counts(0) == need.counts(1):
+    if need.kind == "rate" and need.measure == Measure("is_success") and need.counts(0) == need.counts(1):
         return "is_success is 0 or 1, and the comparison is strict: above = 0 counts successes, and below = 1 failures"
     if not low <= need.threshold <= high:
         why = "a share: write 1% as 0.01" if need.kind == "rate" else "as min and max allow"
@@ -202,7 +233,9 @@ def read_requirement(table: Any, number: int, file: str) -> Requirement:
     if problem := missing_from(kind, table) or contradiction_in(need):
         refuse(f"{file}, {place}: {problem}.")
     short = {"rate": f"{need.of} rate {need.target}", "mean": f"mean {need.of} {need.target}"}
-    return dataclasses.replace(need, name=need.name or short.get(kind, f"{need.of} against {need.baseline}"))
+    name = need.name or short.get(kind, f"{need.of} against {need.baseline}")
+    over = None if need.of == "return" else need.over
+    return dataclasses.replace(need, name=f"{name}, {need.clipping}" if need.clip else name, over=over)
 
 
 def check_whole_plan(plan: Plan) -> None:
@@ -211,6 +244,8 @@ def check_whole_plan(plan: Plan) -> None:
         "max_episodes": (plan.max_episodes >= 1, "1 or more"),
         "max_episode_steps": (plan.max_episode_steps is None or plan.max_episode_steps >= 1, "1 or more"),
         "seed": (plan.seed >= 0, "0 or more"),
+        "onnx_actions": (plan.onnx_actions in (None, "env", "unit"), '"env" or "unit"'),
+        "onnx_keys": (all(isinstance(key, str) for key in plan.onnx_keys), KEYS_TYPE),
     }
     for key, (holds, wanted) in ranges.items():
         if not holds:
@@ -245,7 +280,8 @@ def read_plan(path: Path) -> Plan:
     except (ValueError, RecursionError) as error:
         refuse(f"{path} is not valid TOML: {error}.")
     check_keys(content, PLAN_KEYS, path.name)
-    settings = {key: value for key, value in content.items() if key not in ("require", "conditions")}
+    settings = {key: value for key, value in content.items() if key not in ("require", "conditions", *ASSUMPTIONS)}
+    settings["assumed"] = tuple(key for key in ASSUMPTIONS if content.get(key))
     needs = [read_requirement(table, i, path.name) for i, table in enumerate(content.get("require", []), 1)]
     conditions = content.get("conditions") or {"default": {}}
     plan = Plan(path.absolute(), as_json(content), hashlib.sha256(data).hexdigest(), needs, conditions, **settings)

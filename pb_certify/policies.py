@@ -21,6 +21,10 @@ from pb_certify.logs.log import Label
 Policy = Callable[[Any, dict[str, Any]], Any]
 
 
+class PolicyFault(RunError):
+    """The user's policy raised, or gave no action: bad input, unlike a fault of the environment."""
+
+
 def describe_space(space: gym.Space) -> dict[str, Any]:
     """A space as plain data, for policy.pt."""
     if isinstance(space, gym.spaces.Discrete):

@@ -16,21 +16,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tyro
 from tqdm import tqdm
 
 from pb_certify.checks import Check, plan_verdict
 from pb_certify.commands.output import drop_output
-from pb_certify.episodes import actor_for, start_workers
 from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
 from pb_certify.files import FORMAT, package_versions, write_bytes, write_json
-from pb_certify.independence import ONE_SCENARIO, doubts_afterwards
-from pb_certify.plan import Plan, did_you_mean, read_plan
+from pb_certify.independence import ONE_SCENARIO, drift_since
+from pb_certify.measures import Outcome
+from pb_certify.plan import Measure, Plan, did_you_mean, read_plan
+from pb_certify.questions import Doubt, as_plan_line, assumptions_behind, refuse_open
 from pb_certify.signoff_report import signoff_lines, signoff_page
-from pb_certify.stand import Outcome, Outcomes, Stand, StepLog, here, outcomes_in_order, switch_to, wait_until_idle
-from pb_certify.subjects import CUT_SHORT, Condition, blaming, find_players, open_condition, try_condition
-from pb_certify.workers import Workers, watching_for_hangs
+from pb_certify.stand import Outcomes, Stand, StepLog, outcomes_in_order, switch_to
+from pb_certify.subjects import Condition, cut_short, find_players, forbidden_by, try_conditions
+from pb_certify.workers import Workers, like_a_worker, start_workers, watching_for_hangs
 
 FILES = ("signoff.json", "episodes.csv", "report.html")
 
@@ -94,16 +94,27 @@ def as_cell(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
+def column_names(plan: Plan) -> dict[Measure, str]:
+    """A measure goes by its key, unless the plan reads that key in several ways."""
+    keys = [measure.of for measure in plan.measures]
+    return {
+        each: each.of if keys.count(each.of) == 1 or not each.over else f"{each.over} {each.of}"
+        for each in plan.measures
+    }
+
+
 class Signoff:
     """One run of a plan, whose folder is the current one. `home` is the folder where the command was given."""
 
     def __init__(self, plan: Plan, args: SignoffArgs, home: Path) -> None:
         self.plan, self.args, self.home, self.players = plan, args, home, find_players(plan)
-        self.conditions = {name: open_condition(plan, name, self.players) for name in plan.conditions}
+        self.conditions = {name: Condition(plan, name, self.players) for name in plan.conditions}
         count = len(plan.requirements) * len(plan.conditions)
         self.checks = [Check(need, name, plan.delta, count) for name in plan.conditions for need in plan.requirements]
-        self.measures = list(dict.fromkeys(["return", *(need.of for need in plan.requirements)]))
-        self.compared = list(dict.fromkeys((need.baseline, need.of) for need in plan.requirements if need.baseline))
+        self.columns = column_names(plan)
+        self.compared = list(
+            dict.fromkeys((need.baseline, need.measure) for need in plan.requirements if need.baseline)
+        )
         self.counted = dict.fromkeys(plan.conditions, 0)
         self.warnings: dict[str, None] = {}  # in order, and once each
         self.interruption, self.stopped, self.seconds = Interruption(), "", 0.0
@@ -118,57 +129,57 @@ class Signoff:
 
     def prepare(self, workers: Workers) -> None:
         """Try every condition, so that a fault in the last shows before the first is played."""
-        plan, tried = self.plan, list[Condition]()
+        plan = self.plan
         for check in self.checks[: len(plan.requirements)]:
             fewest = check.fewest_episodes() if check.high - check.low < float("inf") else 1
             if fewest is None or fewest > plan.max_episodes:
                 cost = f"it takes {fewest:,} episodes at best" if fewest else "no number of episodes can show it"
                 self.warn(f"{check.need.name} can't pass with max_episodes = {plan.max_episodes:,}: {cost}")
         for condition in self.conditions.values():
-            with blaming(plan, condition.place):
-                switch_to(workers, condition.name)
-            try_condition(plan, condition, self.players, workers, self.checks_in(condition))
             for text in condition.warnings:
                 self.warn(text)
-            for other in tried:
-                alike = (other.trials, other.references) == (condition.trials, condition.references)
-                if alike and other.facts["env_kwargs"] != condition.facts["env_kwargs"]:
-                    pair = f"the conditions {other.name} and {condition.name}"
-                    self.warn(f"{pair} gave the same trial episodes: see that the environment uses their arguments")
-            tried.append(condition)
+        try_conditions(plan, list(self.conditions.values()), self.players, workers, self.checks)
 
     def header(self) -> list[str]:
         own = ["condition", "episode", "seed", "length"]
-        measures = [f"info {key}" if key in own else key for key in self.measures]
-        return [*own, *map(as_cell, [*measures, *(f"{key} of {baseline}" for baseline, key in self.compared)])]
+        measures = [f"info {name}" if name in own else name for name in self.columns.values()]
+        compared = [f"{self.columns[measure]} of {baseline}" for baseline, measure in self.compared]
+        return [*own, *map(as_cell, [*measures, *compared])]
+
+    def doubt(self, condition: Condition, doubt: Doubt, player: str | None = None) -> None:
+        """Void the checks that this player takes part in, unless the plan takes the assumption on."""
+        if doubt.key in self.plan.assumed:
+            condition.doubts[doubt] = None
+            return
+        for check in self.checks_in(condition):
+            if player in (None, check.need.baseline):
+                check.cancel(doubt.text(as_plan_line))
 
     def count(self, condition: Condition, checks: list[Check], outcomes: Outcomes) -> list[Any]:
-        """Give the next episode to the checks, and return its row. Baselines that no open check needs are ignored,
+        """Give the next episode to the checks, and return its row. Baselines that no check needs are ignored,
         because whether they were played depends on how far ahead the workers were."""
         number, played = self.counted[condition.name], dict[str | None, Outcome]()
         for player in self.needed(checks):
+            name = self.players[player].candidate.name
             if isinstance(outcome := outcomes[player], str):
-                raise RunError(f"episode {number} of {self.players[player].name} in {condition.name} failed: {outcome}")
+                raise RunError(f"episode {number} of {name} in {condition.name} failed: {outcome}")
             played[player] = outcome
             if outcome.forbidden:
-                self.warn(f"in {condition.name}, {self.players[player].name} took actions that the mask forbids")
-            for key in self.measures[1:]:
-                if key not in outcome.totals:
-                    lacking = f"in {condition.name}, some episodes of {self.players[player].name} never give {key}"
-                    self.warn(f"{lacking}, and count as 0: that is wrong if it is set only on success, or at the end")
-        totals = {player: dict.fromkeys(self.measures, 0.0) | outcome.totals for player, outcome in played.items()}
-        cut = not condition.limited and any(outcome.cut for outcome in played.values())
+                self.doubt(condition, forbidden_by(name), player)
+        own = played[None]
         for check in checks:
-            key, baseline = check.need.of, check.need.baseline
-            if cut:
-                check.cancel(CUT_SHORT)
-            check.count(totals[None][key], totals[baseline][key] if baseline and baseline in totals else None)
+            if any(outcome.cut for outcome in played.values()):
+                check.cancel(cut_short(condition.course.horizon))
+            other = played.get(check.need.baseline) if check.need.baseline else None
+            total = check.read(own, f"episode {number}")
+            check.count(total, check.read(other, f"the baseline's episode {number}") if other else None)
         self.counted[condition.name] += 1
-        row = [as_cell(condition.name), number, played[None].seed, played[None].length, *totals[None].values()]
-        return row + [totals[baseline][key] if baseline in totals else "" for baseline, key in self.compared]
+        condition.marks.append(own.mark)
+        row = [as_cell(condition.name), number, own.seed, own.length, *own.totals.values()]
+        return row + [played[name].totals[measure] if name in played else None for name, measure in self.compared]
 
     def needed(self, checks: list[Check]) -> list[str | None]:
-        return list(dict.fromkeys([None, *(check.need.baseline for check in checks if check.is_open)]))
+        return list(dict.fromkeys([None, *(check.need.baseline for check in checks if check.wants_episodes)]))
 
     def play_condition(self, condition: Condition, workers: Workers, table: Any) -> None:
         checks, most, wait_for = self.checks_in(condition), self.plan.max_episodes, self.interruption.wait_for
@@ -176,38 +187,31 @@ class Signoff:
         stream = outcomes_in_order(workers, condition.course, most, functools.partial(self.needed, checks))
         start, told, name = time.perf_counter(), time.perf_counter(), condition.name
         with contextlib.closing(stream), tqdm(desc=name, total=most, leave=False, disable=None, unit="episode") as bar:
-            while (undecided := sum(check.is_open for check in checks)) and self.counted[name] < most:
+            while (undecided := sum(check.wants_episodes for check in checks)) and self.counted[name] < most:
                 table.writerow(self.count(condition, checks, wait_for(next, stream)))
                 bar.set_postfix_str(f"{undecided} of {len(checks)} checks open", refresh=False)
                 bar.update()
                 if bar.disable and time.perf_counter() > told + 30:  # in a log file
                     told = time.perf_counter()
                     tell(f"{name}: {self.counted[name]:,} episodes, {undecided} of {len(checks)} checks open")
-        wait_for(wait_until_idle, workers)
         self.seconds += time.perf_counter() - start
-        wait_for(self.try_again, condition, workers)
-        for need in (check.need for check in checks if check.verdict == "PASS" and check.rests_on_its_limits):
-            cure = "see that they come from the measure's definition, and not from values seen"
-            self.warn(f"{need.name} passed on fewer than 10 episodes, so it rests mostly on its limits: {cure}")
-        for need in (check.need for check in checks if check.just_misses):
-            side, limit = need.event
-            self.warn(f"{need.name} counts no episode in {name}: some have exactly {limit:g}, and {side} is strict")
+        wait_for(self.look_back, condition, workers)
         tell(f"{name}: {plan_verdict(checks)} after {self.counted[name]:,} episodes")
 
-    def try_again(self, condition: Condition, workers: Workers) -> None:
-        """See that nothing has drifted, and drop a doubt that the episodes have settled."""
-        checks = self.checks_in(condition)
-        if any(check.raw and min(check.raw) < max(check.raw) for check in checks):
-            condition.doubts = [doubt for doubt in condition.doubts if doubt != ONE_SCENARIO]
+    def look_back(self, condition: Condition, workers: Workers) -> None:
+        """Raise the doubts that only all of a condition's episodes can settle."""
         for baseline, player in self.players.items():
-            workers.reference = condition.references[baseline]
-            trial = functools.partial(condition.course.trial, policy=player.policy)
-            for doubt in doubts_afterwards(workers, trial, [], np.zeros(0)):
-                if self.plan.assume_independent:
-                    condition.doubts.append(doubt)
-                    continue
-                for check in checks:
-                    check.cancel(f"it would have to assume that {doubt}")
+            trial = functools.partial(condition.course.trial, candidate=player.candidate)
+            for doubt in drift_since(workers, trial, condition.references[baseline]):
+                self.doubt(condition, doubt)
+        if condition.one_scenario and len({*condition.marks, *(trial.mark for trial in condition.trials)}) == 1:
+            self.doubt(condition, ONE_SCENARIO)
+        for other in self.conditions.values():
+            if condition.is_just_like(other):
+                fault = f"the conditions {other.name} and {condition.name} gave the very same episodes"
+                self.doubt(condition, Doubt("allow_same_conditions", fault, "See that their arguments take effect"))
+        for check in self.checks_in(condition):
+            check.check_strictness()
 
     def play_all(self, workers: Workers, file: Any) -> int:
         """Returns the exit code if the run was stopped, and otherwise 0."""
@@ -215,7 +219,8 @@ class Signoff:
         table.writerow(self.header())
         try:
             for condition in self.conditions.values():
-                here(workers, self.play_condition, condition, workers, table)
+                with like_a_worker():
+                    self.play_condition(condition, workers, table)
         except KeyboardInterrupt:
             self.stopped = "it was interrupted"
             return 128 + (self.interruption.number or signal.SIGINT)
@@ -231,7 +236,9 @@ class Signoff:
         given = dict(policy=self.args.policy and plan.policy, env_id=self.args.env_id, condition=condition)
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
         words = [sys.executable, script, "signoff", plan.path, *flags, "--seed", plan.seed, "--replay", number]
-        modules = [name.partition(":")[0] for name in [plan.env_id or "", *(p.name for p in self.players.values())]]
+        modules = [
+            name.partition(":")[0] for name in [plan.env_id or "", *(p.candidate.name for p in self.players.values())]
+        ]
         elsewhere = self.home != plan.path.parent and any(holds_module(self.home, name) for name in modules)
         return f"cd {shlex.quote(str(self.home))} && " * elsewhere + shlex.join(map(str, words))
 
@@ -248,11 +255,17 @@ class Signoff:
         first = next(iter(self.conditions.values())).facts
         env_file, env_sha256 = next(iter(first["sources"].items()), (None, None))
         runtime = {"onnxruntime": sys.modules["onnxruntime"].__version__} if "onnxruntime" in sys.modules else {}
-        doubts = [f"in {name}, {doubt}" for name, each in self.conditions.items() for doubt in each.doubts]
+        terms = [term for each in self.conditions.values() for term in each.terms]
+        doubts = [
+            dataclasses.replace(doubt, fault=f"in {name}, {doubt.fault}")
+            for name, each in self.conditions.items()
+            for doubt in each.doubts
+        ]
         return dict(
             format=FORMAT, script="certify", subject="signoff", verdict=verdict,
             statement=overall_statement(verdict, self.checks, self.stopped), checks=results,
-            assumptions=list(dict.fromkeys(doubts)), warnings=list(self.warnings), stopped=self.stopped or None,
+            assumptions=list(dict.fromkeys(terms + assumptions_behind(doubts, plan.assumed))),
+            warnings=list(self.warnings), stopped=self.stopped or None,
             delta=plan.delta, seed=plan.seed, max_episodes=plan.max_episodes, **self.players[None].origin,
             baselines=[player.origin for baseline, player in self.players.items() if baseline],
             env_id=first["env_id"], env_path=env_file, env_sha256=env_sha256, conditions=conditions,
@@ -264,8 +277,9 @@ class Signoff:
 
     def run(self, folder: Path, words: list[str]) -> tuple[dict[str, Any], int]:
         makers = {name: condition.make_env for name, condition in self.conditions.items()}
-        make_stand = functools.partial(Stand, makers, {key: player.policy for key, player in self.players.items()})
-        workers = start_workers(self.args.workers, make_stand, make_stand())
+        make_stand = functools.partial(Stand, makers, {key: each.candidate for key, each in self.players.items()})
+        processes = 0 if "assume_independent" in self.plan.assumed else self.args.workers  # copies may share a stream
+        workers = start_workers(processes, make_stand, make_stand())
         with contextlib.closing(workers), watching_for_hangs():
             self.prepare(workers)
             with self.interruption.installed():
@@ -293,6 +307,10 @@ def overall_statement(verdict: str, checks: list[Check], stopped: str) -> str:
     parts += [f"The sign-off did not finish, because {stopped}."] if stopped else []
     parts += [f"Shown not to be met: {named('FAIL')}."] if named("FAIL") else []
     parts += [f"Neither shown nor refuted: {named('NOT SHOWN')}."] if named("NOT SHOWN") else []
+    clipped = [check for check in checks if check.verdict == "PASS" and check.need.clip]
+    clipped.sort(key=lambda check: -check.clipped)
+    parts += [f"In {check.condition}, the {check.need.measure} was {check.clip_note()}." for check in clipped[:5]]
+    parts += [f"{len(clipped) - 5} more checks are clipped."] if len(clipped) > 5 else []
     passed = sum(check.verdict == "PASS" for check in checks)
     return " ".join([*parts, f"Checks passed: {passed} of {len(checks)}."])
 
@@ -338,15 +356,17 @@ def replay_episode(plan: Plan, args: SignoffArgs, number: int) -> str:
     if name not in names:
         refuse(f"--replay needs --condition with one of the plan's. {did_you_mean(name, names)}")
     players, lines, played = find_players(plan), [], []
-    condition = open_condition(plan, name, players)
-    with contextlib.closing(Workers(0, condition.make_env, condition.make_env())) as workers:
-        for player in players.values():
-            log, act = StepLog(workers.env, condition.course.keys), actor_for(player.policy, workers.env)
-            outcome = here(workers, condition.course.outcome, log, act, "signoff", number)
-            played.append(dict(policy=player.name, seed=outcome.seed, length=outcome.length, totals=outcome.totals))
-            lines.append(f"{player.name}, episode {number} in {name}, seed {outcome.seed}")
+    condition = Condition(plan, name, players)
+    refuse_open(condition.unsettled)
+    with contextlib.closing(condition.make_env()) as env, like_a_worker():
+        for candidate in (player.candidate for player in players.values()):
+            log = StepLog(env, condition.course.keys)
+            outcome = condition.course.outcome(log, candidate.acting_in(env), "signoff", number)
+            totals = {name: outcome.totals[measure] for measure, name in column_names(plan).items()}
+            played.append(dict(policy=candidate.name, seed=outcome.seed, length=outcome.length, totals=totals))
+            lines.append(f"{candidate.name}, episode {number} in {name}, seed {outcome.seed}")
             lines += log.lines
-            lines.append(", ".join(f"{key} {total!r}" for key, total in outcome.totals.items()) + "\n")
+            lines.append(", ".join(f"{key} {total!r}" for key, total in totals.items()) + "\n")
     return json.dumps(played, indent=2) if args.json else "\n".join(lines)
 
 

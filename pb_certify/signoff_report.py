@@ -65,20 +65,21 @@ def episode_figure(need: Requirement, checks: list[Check], results: Results) -> 
         return inline_image(figure)
 
 
-def with_cells(need: Requirement, result: dict[str, Any]) -> dict[str, Any]:
+def with_cells(check: Check, result: dict[str, Any]) -> dict[str, Any]:
     """A check's result, with its numbers as a table shows them."""
-    failed = result["opposite_bound"] is not None
+    need, failed = check.need, result["opposite_bound"] is not None
     sign, bound = (-need.sign, result["opposite_bound"]) if failed else (need.sign, result["bound"])
     side = "at least" if sign > 0 else "at most"
     return result | dict(
         required=need.target,
+        clip_note=check.clip_note(),
         seen="none" if result["estimate"] is None else shown_value(need, result["estimate"]),
         shown="nothing" if bound is None else f"{side} {shown_value(need, bound, sign)}",
     )
 
 
 def signoff_page(record: dict[str, Any], checks: list[Check]) -> bytes:
-    rows = [with_cells(check.need, result) for check, result in zip(checks, record["checks"], strict=True)]
+    rows = [with_cells(check, result) for check, result in zip(checks, record["checks"], strict=True)]
     sections = []
     for number, need in enumerate(dict.fromkeys(check.need for check in checks), 1):
         own = [i for i, check in enumerate(checks) if check.need == need]
@@ -92,8 +93,16 @@ def signoff_page(record: dict[str, Any], checks: list[Check]) -> bytes:
     return render_page("signoff.html", record=record, rows=rows, sections=sections, sure=sure, as_text=as_text)
 
 
+def condition_line(name: str, facts: dict[str, Any]) -> str:
+    line = f"Condition {name}: {facts['env_id']}, up to {facts['horizon']:,} steps"
+    for label, values in ("with", facts["env_kwargs"]), ("from the policy's training:", facts["from_training"]):
+        line += f"; {label} {json.dumps(values, ensure_ascii=False)}" if values else ""
+    return f"{line}."
+
+
 def signoff_lines(record: dict[str, Any]) -> str:
-    lines = [
+    lines = [condition_line(name, facts) for name, facts in record["conditions"].items()]
+    lines += [
         f"{check['verdict']:<9}  {check['name']} ({check['condition']}), episodes: {check['episodes']:,}"
         + ("\n" if check["estimate"] is None else f", seen: {check['estimate']:,.5g}\n")
         + f"{'':<11}{check['statement']}"

@@ -1,5 +1,6 @@
 """What a plan names, found and tried before any episode counts: its policies, and its environment in each condition."""
 
+import array
 import contextlib
 import dataclasses
 import functools
@@ -12,28 +13,40 @@ from typing import Any
 
 import gymnasium as gym
 
+from pb_certify.candidates import Candidate, find_policy
 from pb_certify.checks import Check
-from pb_certify.commands.options import Args
-from pb_certify.environments import (
-    EnvFn,
-    adapted,
-    check_fit,
-    choose_env,
-    env_factory,
-    time_limits,
-    wrapper_names,
-    wrappers,
-)
-from pb_certify.episodes import actor_for, find_policy, origin_of, trained_alike
+from pb_certify.environments import EnvFn, env_factory, wrapper_names, wrappers
 from pb_certify.errors import Exit, refuse, tell
 from pb_certify.files import file_sha256
 from pb_certify.independence import ONE_SCENARIO, check_independence
-from pb_certify.plan import Plan, as_json, did_you_mean
-from pb_certify.stand import Course, Outcome, fault_text, here
-from pb_certify.workers import Workers
+from pb_certify.measures import Outcome, over_question
+from pb_certify.plan import Measure, Plan, as_json, did_you_mean
+from pb_certify.questions import Doubt, Question, as_plan_line, refuse_open
+from pb_certify.simulators import (
+    Horizon,
+    check_fit,
+    choose_simulator,
+    doubts_from_training,
+    questions_about,
+    trained_alike,
+)
+from pb_certify.stand import Course, StepLog, fault_text, switch_to
+from pb_certify.workers import Workers, like_a_worker
 
-DEFAULT_STEPS, FEWEST_TRIALS, MOST_TRIALS = 1_000, 3, 20
-CUT_SHORT = "the environment has no time limit, and an episode went past 1,000 steps: set max_episode_steps in the plan"
+FEWEST_TRIALS, MOST_TRIALS = 3, 20
+TOP = "top of the plan"
+
+
+def cut_short(horizon: Horizon) -> str:
+    return f"the environment has no time limit, and an episode met {horizon.name}: set max_episode_steps in the plan"
+
+
+def forbidden_by(name: str) -> Doubt:
+    return Doubt("allow_forbidden_actions", f"{name} took actions that the mask forbids", "Make it keep to the mask")
+
+
+def asked(plan: Plan, place: str, question: Question | Doubt) -> str:
+    return f"{plan.path.name}, {place}: {question.text(as_plan_line)}"
 
 
 @contextlib.contextmanager
@@ -49,35 +62,31 @@ def blaming(plan: Plan, place: str) -> Iterator[None]:
 
 
 @dataclasses.dataclass
-class Contestant:
+class Player:
     """The policy under test, or a baseline."""
 
-    name: str
     place: str
-    policy: Any
-    saved: dict[str, Any]
-    origin: dict[str, Any]
+    candidate: Candidate
+    origin: dict[str, Any]  # for signoff.json
 
 
-def find_players(plan: Plan) -> dict[str | None, Contestant]:
+Players = dict[str | None, Player]  # by baseline, and None for the policy
+
+
+def find_players(plan: Plan) -> Players:
     places: dict[str | None, str] = {None: "policy"}
     for need in plan.requirements:
         if need.baseline:
             places.setdefault(need.baseline, f"baseline of {need.place}")
-    players: dict[str | None, Contestant] = {}
+    players = Players()
     for baseline, place in places.items():
         name = baseline or plan.policy or plan.reject(place, 'name the one to test, as policy = "runs/mine".')
         with blaming(plan, place):
-            policy, saved = find_policy(Args("policy", name, env_id=plan.env_id or "the policy's"))
-        if baseline is None and not (plan.env_id or "env_id" in saved):
+            candidate = find_policy(name, plan.onnx_actions, plan.onnx_keys)
+        if baseline is None and not (plan.env_id or "env_id" in candidate.saved):
             plan.reject("env_id", f'name the environment to run {name} in, as env_id = "module:Name-v0".')
-        players[baseline] = Contestant(name, place, policy, saved, dict(policy=name) | origin_of(name, saved))
+        players[baseline] = Player(place, candidate, dict(policy=name) | candidate.origin())
     return players
-
-
-def build_env(make: EnvFn, limit: int | None) -> gym.Env:
-    with contextlib.redirect_stdout(sys.stderr):
-        return adapted(make(**({"max_episode_steps": limit} if limit else {})), masks=True)
 
 
 def source_files(env_id: str, env: gym.Env) -> dict[str, str]:
@@ -90,90 +99,126 @@ def source_files(env_id: str, env: gym.Env) -> dict[str, str]:
     return {os.path.abspath(path): file_sha256(path) for path in paths if path and Path(path).is_file()}
 
 
-@dataclasses.dataclass
 class Condition:
-    name: str
-    make_env: EnvFn
-    course: Course
-    facts: dict[str, Any]  # for signoff.json
-    limited: bool  # whether the time limit is somebody's choice, and not our default
-    warnings: list[str]
-    doubts: list[str] = dataclasses.field(default_factory=list)
-    references: dict[str | None, bytes] = dataclasses.field(default_factory=dict)  # each player's first trial
-    trials: list[Outcome] = dataclasses.field(default_factory=list)
+    """Makes the environment once, to see that it takes these arguments and that the policies fit it."""
 
-    @property
-    def place(self) -> str:
-        return f"condition {self.name!r}"
+    def __init__(self, plan: Plan, name: str, players: Players) -> None:
+        self.name, self.place = name, f"condition {name!r}"
+        self.warnings: list[str] = []
+        self.terms: list[str] = []  # how the policies are joined to the environment
+        self.doubts: dict[Doubt, None] = {}  # those that the plan takes on, in order
+        self.references: dict[str | None, bytes | None] = {}  # each player's first trial
+        self.trials: list[Outcome] = []  # the policy's
+        self.marks = array.array("q")  # of the policy's counted episodes
+        self.one_scenario = False  # as far as the trials show
+        own = plan.env_kwargs | plan.conditions[name]
+        with blaming(plan, "env_id"):
+            limit = own.get("max_episode_steps") or plan.max_episode_steps
+            simulator = choose_simulator(players[None].candidate.saved, plan.env_id, own, limit)
+            try:
+                env_factory(env_id := simulator.env_id, {})
+            except Exception as error:
+                refuse(f"can't import {env_id} from the plan's folder: {type(error).__name__}: {error}")
+        self.make_env: EnvFn = simulator.factory(masks=True)
+        with blaming(plan, self.place), contextlib.closing(self.make_env()) as env:
+            horizon = simulator.horizon(env)
+            self.unsettled = [asked(plan, TOP, question) for question in horizon.questions()]
+            for player in players.values():
+                self.admit(plan, player, env)
+            self.facts: dict[str, Any] = dict(
+                env_id=env_id, env_kwargs=as_json(simulator.kwargs), from_training=as_json(simulator.from_training),
+                horizon=horizon.steps, wrappers=wrapper_names(env), sources=source_files(env_id, env),
+            )  # fmt: skip
+        self.course = Course(name, plan.seed, horizon, plan.measures)
+
+    def admit(self, plan: Plan, player: Player, env: gym.Env) -> None:
+        candidate = player.candidate
+        with blaming(plan, player.place):
+            self.warnings += [f"{candidate.name}: {text}" for text in check_fit(candidate, env, bool(plan.env_id))]
+            terms, reading = candidate.terms_in(env)
+        self.terms += terms
+        player.origin |= reading
+        self.unsettled += [asked(plan, TOP, question) for question in questions_about(candidate, env)]
+
+    def is_just_like(self, other: "Condition") -> bool:
+        """Whether other arguments changed nothing, in the trials or in any episode that both have played."""
+        shared = min(len(self.marks), len(other.marks))
+        same = (self.trials, self.references, self.marks[:shared]) == (
+            other.trials,
+            other.references,
+            other.marks[:shared],
+        )
+        return same and shared > 0 and self.facts["env_kwargs"] != other.facts["env_kwargs"]
 
 
-def open_condition(plan: Plan, name: str, players: dict[str | None, Contestant]) -> Condition:
-    """Make the environment once, to see that it takes these arguments and that the policies fit it."""
-    args = Args("policy", players[None].name, env_id=plan.env_id)
-    with blaming(plan, "env_id"):
-        env_id, kwargs, limit = choose_env(args, players[None].saved)
-        try:
-            env_factory(env_id, {})
-        except Exception as error:
-            refuse(f"can't import {env_id} from the plan's folder: {type(error).__name__}: {error}")
-    own = plan.env_kwargs | plan.conditions[name]
-    kwargs, limit = kwargs | own, own.get("max_episode_steps") or plan.max_episode_steps or limit
-    make_env = functools.partial(build_env, env_factory(env_id, kwargs), limit)
-    with blaming(plan, f"condition {name!r}"), contextlib.closing(make_env()) as env:
-        horizon, warnings = int(min(time_limits(env), default=DEFAULT_STEPS)), []
-        for player in (player for player in players.values() if "action_space" in player.saved):
-            with blaming(plan, player.place):
-                warnings += [f"{player.name}: {text}" for text in check_fit(player.policy, player.saved, env, args)]
-        facts = dict(env_id=env_id, env_kwargs=as_json(kwargs), horizon=horizon, wrappers=wrapper_names(env))
-        facts["sources"], limited = source_files(env_id, env), bool(time_limits(env))
-    keys = list(dict.fromkeys(need.of for need in plan.requirements if need.of != "return"))
-    return Condition(name, make_env, Course(name, plan.seed, horizon, keys), facts, limited, warnings)
-
-
-def play_trials(
-    plan: Plan, condition: Condition, player: Contestant, workers: Workers, wanted: set[str]
-) -> list[Outcome]:
+def play_trials(plan: Plan, course: Course, candidate: Candidate, env: gym.Env, wanted: set[Measure]) -> list[Outcome]:
     """A few episodes that are not counted, and more while one of the `wanted` measures has not turned up."""
-    course, trials, seen = condition.course, list[Outcome](), set[str]()
-
-    def note_keys(obs: Any, info: dict[str, Any]) -> Any:
-        seen.update(map(str, info))
-        return act(obs, info)
-
-    act = actor_for(player.policy, workers.env)
-    if hasattr(act, "reset"):
-        vars(note_keys)["reset"] = act.reset
-    while len(trials) < FEWEST_TRIALS or (wanted and len(trials) < MOST_TRIALS):
-        trials.append(here(workers, course.outcome, workers.env, note_keys, "pilot", len(trials)))
-        wanted = wanted - trials[-1].totals.keys()
-        if trials[-1].cut and not condition.limited:
-            refuse(f"{CUT_SHORT}.")
-    for need in (need for need in plan.requirements if need.of in wanted):
-        step = "last step" if need.of == "is_success" else "step"
-        problem = f"in {len(trials)} episodes, no {step} had {need.of!r} in its info. Give it always, as 0 if need be."
-        plan.reject(need.place, f"{problem} {did_you_mean(need.of, sorted({'return', *seen} - {need.of}))}")
+    act, trials = candidate.acting_in(env), list[Outcome]()
+    with like_a_worker():
+        while len(trials) < FEWEST_TRIALS or (wanted and len(trials) < MOST_TRIALS):
+            trials.append(course.outcome(env, act, "pilot", len(trials)))
+            wanted = {measure for measure in wanted if trials[-1].totals[measure] is None}
+        for need in (need for need in plan.requirements if need.measure in wanted):
+            course.outcome(log := StepLog(env, []), act, "pilot", 0)
+            step = "last step" if need.measure == Measure("is_success") else "step"
+            problem = f"in {len(trials)} episodes, no {step} had {need.of!r} in its info"
+            hint = did_you_mean(need.of, sorted({"return", *log.given} - {need.of}))
+            plan.reject(need.place, f"{problem}. Give it always, as 0 if need be. {hint}")
     return trials
 
 
-def try_condition(
-    plan: Plan, condition: Condition, players: dict[str | None, Contestant], workers: Workers, checks: list[Check]
+def try_player(
+    plan: Plan, condition: Condition, baseline: str | None, candidate: Candidate, workers: Workers, checks: list[Check]
 ) -> None:
-    """Refuse what can't be signed off, and void the checks whose limits are already seen to be false."""
-    for baseline, player in players.items():
-        own = [check for check in checks if baseline in (None, check.need.baseline)]
-        with blaming(plan, condition.place + (f", {player.place}" if baseline else "")):
-            trials = play_trials(plan, condition, player, workers, set() if baseline else set(condition.course.keys))
-            workers.reference = b""
-            doubts = check_independence(workers, functools.partial(condition.course.trial, policy=player.policy))
-            if (faults := set(doubts) - {ONE_SCENARIO}) and not plan.assume_independent:
-                cure = "Mend that, or write assume_independent = true in the plan"
-                refuse(f"a sign-off of {player.name} would have to assume that {faults.pop()}. {cure}.")
-        condition.doubts += doubts
-        condition.references[baseline] = workers.reference
-        condition.trials = condition.trials or trials
-        lowest = player.saved.get("lowest_return")
-        for check in own:
-            for trial in trials:
-                check.inspect(trial.totals.get(check.need.of, 0.0), f"a trial episode of {player.name}")
-            if lowest is not None and check.need.of == "return" and trained_alike(player.saved, condition.facts):
-                check.inspect(lowest, f"a training episode of {player.name}")
+    """Note in the condition what is open, and void the checks that these episodes already speak against."""
+    course, saved = condition.course, candidate.saved
+    trial = functools.partial(course.trial, candidate=candidate)
+    doubts, condition.references[baseline] = check_independence(workers, condition.make_env, trial)
+    trials = play_trials(plan, course, candidate, workers.env, set() if baseline else set(course.measures))
+    if baseline is None:
+        condition.trials, condition.one_scenario = trials, ONE_SCENARIO in doubts
+    if any(outcome.forbidden for outcome in trials):
+        doubts.append(forbidden_by(candidate.name))
+    if any(outcome.cut for outcome in trials):
+        condition.unsettled.append(f"{plan.path.name}, {TOP}: {cut_short(course.horizon)}")
+    for check in checks:
+        need, source = check.need, f"a trial episode of {candidate.name}"
+        for outcome in trials:
+            check.inspect(check.read(outcome, source), source)
+            if need.measure in outcome.unclear:
+                condition.unsettled.append(asked(plan, need.place, over_question(need)))
+        if need.of == "return" and not need.clip and saved.get("lowest_return") is not None:
+            doubts += doubts_from_training(saved, condition.facts, need.min)
+            if trained_alike(saved, condition.facts):
+                check.inspect(saved["lowest_return"], f"a training episode of {candidate.name}")
+    for doubt in (doubt for doubt in doubts if doubt != ONE_SCENARIO):  # the counted episodes may yet differ
+        if doubt.key in plan.assumed:
+            condition.doubts[doubt] = None
+        else:
+            whose = f"baseline {baseline}" if baseline else f"policy {candidate.name}"
+            condition.unsettled.append(asked(plan, f"{TOP}, for the {whose}", doubt))
+
+
+def open_directions(plan: Plan) -> list[str]:
+    answers = {True: "less is better, as of a cost", False: "more is better"}
+    return [
+        asked(plan, need.place, Question("lower_is_better", f"it does not say which way {need.of} is better", answers))
+        for need in plan.requirements
+        if need.baseline and need.lower_is_better is None and need.of not in ("return", "is_success")
+    ]
+
+
+def try_conditions(
+    plan: Plan, conditions: list[Condition], players: Players, workers: Workers, checks: list[Check]
+) -> None:
+    """Try every player in every condition, and then refuse once for all that is open."""
+    try:
+        for condition in conditions:
+            with blaming(plan, condition.place):
+                switch_to(workers, condition.name)
+            for baseline, player in players.items():
+                own = [c for c in checks if c.condition == condition.name and baseline in (None, c.need.baseline)]
+                with blaming(plan, condition.place + (f", {player.place}" if baseline else "")):
+                    try_player(plan, condition, baseline, player.candidate, workers, own)
+    finally:  # after a fault too, which an open question may well have caused
+        refuse_open([*open_directions(plan), *(text for condition in conditions for text in condition.unsettled)])

@@ -1,36 +1,34 @@
 """Processes that play numbered episodes."""
 
+import collections
 import contextlib
-import functools
 import hashlib
 import math
 import multiprocessing
 import os
-import queue
 import random
 import select
 import signal
 import socket
-import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
-from multiprocessing.connection import Connection
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 import numpy as np
 import torch
+from joblib.externals import loky
 from tqdm import tqdm
 
 from pb_certify.environments import EnvFn
-from pb_certify.errors import RunError
+from pb_certify.errors import RunError, refuse
 
-Episodes = tuple[np.ndarray, np.ndarray]  # each episode's return, and its lowest reward
+Job = Callable[[Any, Any], Any]  # takes an environment, and the numbers of episodes or the like
+own_env: Any = None  # in a worker
 
 
 def allowed_cores() -> int:
@@ -51,17 +49,6 @@ def episode_seed(env: gym.Env, *key: Any) -> int:
     return {"cycle": 1, "final": 2, "certify": 3}.get(key[1], 0) << 29 | seed ^ seed >> 15
 
 
-class SeedsEverything(gym.Wrapper):
-    """Seeds the global generators at each reset. A policy or environment that draws from them then plays episode i
-    alike in any worker, and two workers never draw the same numbers."""
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        random.seed(seed_for(str(seed), "random"))
-        np.random.seed(divmod(seed_for(str(seed), "numpy"), 2**32))
-        torch.default_generator.manual_seed(seed_for(str(seed), "torch"))
-        return super().reset(seed=seed, options=options)
-
-
 @contextlib.contextmanager
 def keeping_random_state() -> Iterator[None]:
     """Whatever happens inside takes nothing from the global generators."""
@@ -74,28 +61,16 @@ def keeping_random_state() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
-def finite_reward(reward: Any) -> float:
-    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    if not math.isfinite(value):
-        raise RunError(f"the environment gave a reward of {value}")
-    return value
-
-
-def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> list[float]:
-    """The rewards of one episode."""
-    rewards: list[float] = []
-    obs, info = env.reset(seed=seed)
-    if hasattr(policy, "reset"):
-        policy.reset()
+@contextlib.contextmanager
+def like_a_worker() -> Iterator[None]:
+    """One thread, for the same rounding, and no mark left on the calling program's generators."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
-        while len(rewards) < horizon:
-            obs, reward, terminated, truncated, info = env.step(policy(obs, info))
-            rewards.append(finite_reward(reward))
-            if terminated or truncated:
-                break
-    except RunError as error:
-        raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed})") from None
-    return rewards
+        with keeping_random_state():
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 PATIENCE = 60.0  # seconds in one call of the environment before that counts as a hang
@@ -132,141 +107,119 @@ def watching_for_hangs() -> Iterator[None]:
         yield
 
 
-def serve(pipe: Connection, make_env: EnvFn) -> None:
-    """A worker's life: run each job on its own environment, and answer with (error, result)."""
-
+def prepare_worker(parent: int) -> None:
     def end_with_parent() -> None:
-        os.read(0, 1)  # returns when the parent's end closes, even after kill -9
+        while os.getppid() == parent:  # even after kill -9
+            time.sleep(0.2)
         os._exit(0)
 
+    for number in signal.SIGINT, signal.SIGTERM:  # the main process decides what these mean
+        signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
-    os.nice(10)  # training comes first, but a busy machine must not starve the workers
     torch.set_num_threads(1)
-    with watching_for_hangs(), make_env() as env:
-        while True:
-            job, numbers = pipe.recv()
-            try:
-                pipe.send((None, cloudpickle.loads(job)(env, numbers)))
-            except SystemExit:
-                pipe.send(("the environment called exit() in a worker", None))
-            except Exception as error:
-                pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
+    sys.stdout = sys.stderr  # nothing may mix with the result
+
+
+def open_own_env(make_env: EnvFn) -> None:
+    global own_env
+    own_env = make_env()
+
+
+def work(job: Job, argument: Any) -> Any:
+    try:
+        with watching_for_hangs():
+            return job(own_env, argument)
+    except SystemExit:
+        raise RunError("the environment called exit() in a worker") from None
 
 
 class Workers:
-    """Processes that play numbered episodes. With none, `env` plays them in this process.
+    """Processes that each hold a copy of the environment. With none, `env` plays in this process.
 
-    They are plain subprocesses because multiprocessing would import the caller's program again in each of them.
-    """
-
-    BOOT = """if True:
-        import os, signal, sys
-        from multiprocessing.connection import Connection
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, signal.SIG_IGN)
-        pipe = Connection(int(sys.argv[1]))
-        try:
-            sys.path[:] = pipe.recv()
-            serve, make_env = pipe.recv()
-            serve(pipe, make_env)
-        except (EOFError, ConnectionError):
-            pass
-        except BaseException as error:
-            pipe.send((repr(error), None))
-        os._exit(1)
+    Each is a pool of its own, so that a job can be given to every one.
     """
 
     def __init__(self, count: int, make_env: EnvFn, env: gym.Env) -> None:
-        self.env, self.threads = env, futures.ThreadPoolExecutor(max(count, 1))
-        self.processes: list[subprocess.Popen] = []
-        self.idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        self.tasks: list[Any] = []
-        self.make_env, self.alone, self.reference = make_env, False, b""  # see `check_independence`
+        one_thread = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        settings: dict[str, Any] = dict(initializer=prepare_worker, initargs=(os.getpid(),), env=one_thread)
+        self.env, self.pools = env, [loky.ProcessPoolExecutor(1, **settings) for _ in range(count)]
+        self.tasks: list[list[futures.Future]] = [[] for _ in self.pools]
         self.spare: list[gym.Env] = []  # copies that must stay open until the end
+        self.pids: set[int] = set()
         try:
-            for _ in range(count):
-                ours, theirs = multiprocessing.Pipe()
-                command = [sys.executable, "-P", "-c", self.BOOT, str(theirs.fileno())]
-                one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-                with theirs:
-                    process = subprocess.Popen(
-                        command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=one_thread
-                    )
-                self.processes.append(process)
-                ours.send(sys.path)
-                ours.send_bytes(cloudpickle.dumps((serve, make_env)))
-                self.idle.put(ours)
-            for _ in range(count):  # each is tried now, and not hours into the run
-                self.ask(cloudpickle.dumps(lambda env, numbers: None), range(0))
+            self.pids = {self.result_of(task) for task in [pool.submit(os.getpid) for pool in self.pools]}
+            for task in [pool.submit(open_own_env, make_env) for pool in self.pools]:
+                self.result_of(task)
         except BaseException:
             self.close()
             raise
 
-    def ask(self, job: bytes, numbers: range) -> Any:
-        pipe = self.idle.get()
-        try:
-            with contextlib.suppress(ConnectionError):  # a worker that has ended may have said why
-                pipe.send((job, numbers))
-            while not pipe.poll(0.2):  # a process that the environment forked could keep a dead worker's end open
-                if any(process.poll() is not None for process in self.processes) and not pipe.poll():
-                    raise EOFError
-            error, result = pipe.recv()
-        except (EOFError, OSError):
-            error = "a rollout worker died (a crash in the environment? If memory ran out, use fewer workers)"
-        finally:
-            self.idle.put(pipe)
-        if error:
-            raise RunError(error)
-        return result
+    @property
+    def alone(self) -> bool:
+        return not self.pools
 
-    def here(self, job: Callable[[gym.Env, range], Any], env: gym.Env, numbers: range = range(0)) -> Any:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # as in a worker, for the same rounding
-        try:
-            with keeping_random_state():
-                return job(env, numbers)
-        finally:
-            torch.set_num_threads(threads)
+    def result_of(self, task: futures.Future) -> Any:
+        """A pool does not notice its worker's death while a process that the environment forked lives on."""
+        with contextlib.suppress(loky.BrokenProcessPool):
+            while self.pids <= {child.pid for child in multiprocessing.active_children()}:
+                if futures.wait([task], timeout=0.2).done:
+                    return task.result()
+        raise RunError("a worker died (a crash in the environment? If memory ran out, use fewer workers)")
 
-    def start(self, job: Callable[[gym.Env, range], Any], episodes: int, chunks: int = 100) -> None:
-        size = max(math.ceil(episodes / chunks), min(episodes // 10, 5))
-        spans = [range(episodes)[first : first + size] for first in range(0, episodes, size)]
-        if self.processes:
-            pickled = cloudpickle.dumps(job)
-            self.tasks = [self.threads.submit(self.ask, pickled, span) for span in spans]
-        else:
-            self.tasks = [functools.partial(self.here, job, self.env, span) for span in spans]
+    def submit(self, job: Job, argument: Any) -> futures.Future:
+        """To the worker with the least left to do."""
+        self.tasks = [[task for task in tasks if not task.done()] for tasks in self.tasks]
+        tasks, pool = min(zip(self.tasks, self.pools, strict=True), key=lambda pair: len(pair[0]))
+        tasks.append(pool.submit(work, job, argument))
+        return tasks[-1]
 
-    def busy(self) -> bool:
-        if any(process.poll() is not None for process in self.processes):
-            raise RunError("a rollout worker died (a crash in the environment? If memory ran out, use fewer workers)")
-        return bool(self.processes) and not all(task.done() for task in reversed(self.tasks))
+    def in_each(self, job: Job, argument: Any) -> list[Any]:
+        """The job's result in each copy that plays episodes."""
+        if self.alone:
+            with like_a_worker():
+                return [job(self.env, argument)]
+        return [self.result_of(task) for task in [pool.submit(work, job, argument) for pool in self.pools]]
 
-    def gather(self, cancelled: Callable[[], Any] = bool, label: str | None = None) -> tuple[np.ndarray, ...] | None:
-        """Wait for the episodes, in the order of their numbers and not as they finish. None if cancelled."""
-        parts = []
-        for task in tqdm(self.tasks, label, leave=False, disable=None if label else True, unit="chunk"):
-            while self.processes and not cancelled() and not futures.wait([task], timeout=0.1).done:
-                pass
-            if cancelled():
-                return None
-            parts.append(task.result() if self.processes else task())
-        self.tasks = []
-        return tuple(np.concatenate(column) for column in zip(*parts, strict=True))
+    def in_order(self, jobs: Iterable[tuple[Job, Any]]) -> Generator[Any, None, None]:
+        """Results in the order of their jobs, and not as they finish. Workers run a little ahead of the reader."""
+        ahead: collections.deque[futures.Future] = collections.deque()
+        for job, argument in jobs:
+            if self.alone:
+                yield job(self.env, argument)
+                continue
+            ahead.append(self.submit(job, argument))
+            if len(ahead) >= 2 * len(self.pools):
+                yield self.result_of(ahead.popleft())
+        yield from map(self.result_of, ahead)
+
+    def play_all(self, job: Job, episodes: int) -> list[Any]:
+        """The job's results for spans of numbers that cover the episodes."""
+        size = max(math.ceil(episodes / 100), min(episodes // 10, 5))
+        jobs = [(job, range(episodes)[first : first + size]) for first in range(0, episodes, size)]
+        with like_a_worker():
+            return list(tqdm(self.in_order(jobs), "testing", len(jobs), leave=False, disable=None, unit="chunk"))
 
     def play_alone(self) -> None:
-        """End the processes, and leave all episodes to `env`."""
-        while not self.tasks and not self.idle.empty():
-            self.idle.get().close()  # an idle worker then closes its environment
-        for process in self.processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0 if self.tasks else 2)
-            process.kill()
-            process.communicate()
-        self.processes, self.alone = [], True
+        """End the processes, and leave all episodes to `env`. An idle worker gets a moment to close its copy."""
+        closing = []
+        for pool, tasks in zip(self.pools, self.tasks, strict=True):
+            if all(task.done() for task in tasks):
+                with contextlib.suppress(loky.BrokenProcessPool):
+                    closing.append(pool.submit(work, lambda env, _: env.close(), None))
+        futures.wait(closing, timeout=2)
+        for pool in self.pools:
+            pool.shutdown(kill_workers=True)
+        self.pools, self.tasks = [], []
 
     def close(self) -> None:
         self.play_alone()
-        self.threads.shutdown(cancel_futures=True)
         for env in {self.env, *self.spare}:
             env.close()
+
+
+def start_workers(wanted: int | None, make_env: EnvFn, env: gym.Env) -> Workers:
+    cores = allowed_cores()
+    try:
+        return Workers(wanted if wanted is not None else min(cores, 8) if cores > 1 else 0, make_env, env)
+    except Exception as error:
+        refuse(f"the workers could not start ({error}). --workers 0 runs without them.")

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_SILENT="true", ORT_DISABLE_TELEMETRY="1")
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")  # each core already has a test of its own
 
 

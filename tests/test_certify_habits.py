@@ -35,8 +35,8 @@ def test_a_policy_is_reset_before_each_episode_and_a_class_is_built_once(run, po
 
 def test_a_policy_that_carries_state_is_named_with_the_cure(run):
     habit_envs.hidden.reset()
-    certificate = run(*certified(policy="without_reset"))
-    assert "by the policy: give it a reset()" in certificate["statement"] and "reset()" in certificate["warnings"][0]
+    reason = run(*certified(policy="without_reset"), code=3)["withheld"]
+    assert "by the policy. Give it a reset()" in reason and "--assume-independent" in reason
 
 
 def assert_no_draw_repeats():
@@ -49,17 +49,18 @@ def assert_no_draw_repeats():
 @pytest.mark.slow
 @pytest.mark.parametrize("env", ["Noted", "OwnStream"])
 def test_two_workers_never_replay_the_same_draws(run, env):
-    certificate = run(*certified(env, workers=2))
+    certificate = run(*certified(env, workers=2), code=3 * (env == "OwnStream"))
     assert_no_draw_repeats()
     assert ("by the environment" in certificate["statement"]) == (env == "OwnStream")
 
 
 def test_a_generator_that_reset_does_not_seed_is_found_even_if_no_trial_shows_it(run):
-    assert "by the environment" in run(*certified("RarelyOwnStream"))["statement"]
+    assert "by the environment" in run(*certified("RarelyOwnStream"), code=3)["statement"]
 
 
-def test_an_environment_that_changes_during_the_episodes_is_named(run):
-    assert "another episode after them" in run(*certified("Easier"))["statement"]
+def test_an_environment_that_changes_during_the_episodes_gets_no_bound(run):
+    assert "another episode after the test" in run(*certified("Easier"), code=3)["withheld"]
+    assert "another episode after the test" in run(*certified("Easier"), "--assume-independent")["statement"]
 
 
 @pytest.mark.slow
@@ -67,6 +68,7 @@ def test_an_environment_that_changes_during_the_episodes_is_named(run):
 def test_a_scenario_that_the_constructor_draws_is_refused_alike_with_any_workers(run, workers):
     run.text(*certified("Lottery", workers=workers), code=2)
     assert "nothing in the constructor" in run.errors and "0 workers" not in run.errors
+    assert "fix the scenario" not in run.errors
 
 
 @pytest.mark.slow
@@ -86,14 +88,15 @@ def test_certify_knows_of_the_floor_that_a_baselines_training_broke(run, monkeyp
 @pytest.mark.slow
 def test_episodes_that_our_own_limit_cut_short_get_no_verdict(run):
     words = *certified("Endless", "first_action", episodes=1), "--return-min", -1_300, "--threshold", -1_300
+    words = *words, "--one-scenario"
     assert "cut 21 episodes short" in run(*words, code=3)["statement"]
     assert run(*words, "--env-kwargs", '{"steps": 1000}')["verdict"] == "PASS"  # it ended them itself
     assert run(*words, "--max-episode-steps", 1_000)["verdict"] == "PASS"
 
 
-def test_a_function_that_takes_forbidden_actions_is_named(run):
-    assert "the mask forbids" in run(*certified("MaskMethod"))["warnings"][0]
-    assert not run(*certified("MaskMethod", "first_action"))["warnings"]
+def test_a_function_that_takes_forbidden_actions_gets_no_bound(run):
+    assert "the mask forbids" in run(*certified("MaskMethod"), code=3)["withheld"]
+    assert "forbid" not in run(*certified("MaskMethod", "first_action"))["statement"]
 
 
 def test_the_module_in_this_folder_is_the_one_certified(run, tmp_path, monkeypatch):

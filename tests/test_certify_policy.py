@@ -73,7 +73,7 @@ def test_the_saved_environment_is_used_and_its_conditions_can_change(run, pendul
     usual, heavy = run("policy", pendulum, *FEW), run("policy", pendulum, *FEW, "--env-kwargs", '{"g": 50}')
     assert (usual["env_id"], usual["horizon"], usual["episodes"], usual["pilot_episodes"]) == ("Pendulum-v1", 5, 60, 20)
     assert heavy["mean_return"] < usual["mean_return"] - 1 and '{"g": 50}' in heavy["statement"]
-    assert usual["floor_source"] == "observed" and "nothing guarantees" in usual["statement"]
+    assert usual["floor_source"] == "clipped" and "clipped as max(return, -" in usual["statement"]
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,8 @@ def test_a_policy_that_draws_random_numbers_gets_the_same_certificate_from_any_w
 
 
 def test_a_policy_that_carries_state_puts_an_assumption_in_the_statement(run):
-    assert "although one seed gave two different episodes" in run(*function("remembers"))["statement"]
+    statement = run(*function("remembers"), "--assume-independent")["statement"]
+    assert "although one seed gave two different episodes" in statement
 
 
 def test_a_reward_below_the_declared_least_is_not_hidden(run):

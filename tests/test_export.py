@@ -161,7 +161,7 @@ def foreign(graph, **options):
 @pytest.mark.slow
 def test_another_librarys_file_is_signed_off():
     path = foreign("(float[N, 1] x) => (float[N, 1] y) { y = Cos(x) }")
-    record = sign(EARNS, policy=path)
+    record = sign(EARNS, policy=path, onnx_actions="env")
     assert pickle.loads(pickle.dumps(read_onnx(Path(path))[0])).acting_in(Plant())([0], {}) == 1  # as a worker gets it
     assert record["policy_sha256"] == hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
@@ -172,7 +172,7 @@ def test_another_librarys_choice_of_actions_is_certified(run):
     path = foreign(graph + "y = ArgMax<axis = 1, keepdims = 0>(s) }")
     words = "--env-id", "CartPole-v1", "--episodes", 5, "--workers", 0, "--max-episode-steps", 50
     assert run("policy", path, *words)["mean_return"] == 50
-    assert "give --env-id" in run.refusal("policy", path)
+    assert "needs --env-id" in run.refusal("policy", path)
 
 
 def test_weights_in_a_second_file_are_hashed_too(run):
@@ -183,7 +183,18 @@ def test_weights_in_a_second_file_are_hashed_too(run):
         Path("weights").unlink(missing_ok=True)
         onnx.save(model, "other.onnx", save_as_external_data=True, location="weights", size_threshold=0)
         certificates.append(
-            run("policy", "other.onnx", "--env-id", "signoff_world:Plant-v0", "--episodes", 5, "--workers", 0)
+            run(
+                "policy",
+                "other.onnx",
+                "--env-id",
+                "signoff_world:Plant-v0",
+                "--episodes",
+                5,
+                "--workers",
+                0,
+                "--onnx-actions",
+                "env",
+            )
         )
     first, second = certificates
     assert first["policy_sha256"] == second["policy_sha256"] and first["weights_sha256"] != second["weights_sha256"]
@@ -200,7 +211,7 @@ def test_weights_in_a_second_file_are_hashed_too(run):
     ],
 )
 def test_a_file_that_does_not_give_the_environments_actions_is_refused(graph, env_id, words, run):
-    assert words in run.refusal("policy", foreign(graph), "--env-id", env_id, "--workers", 0)
+    assert words in run.refusal("policy", foreign(graph), "--env-id", env_id, "--workers", 0, "--onnx-actions", "env")
 
 
 def test_a_file_of_a_later_format_is_refused(run):

@@ -81,6 +81,7 @@ def test_nor_do_they_at_the_end_of_training_or_from_the_saved_policy(run, steps,
         -1_300,
         "--threshold",
         -1_300,
+        "--one-scenario",
         code=code,
     )
 

@@ -125,8 +125,8 @@ def test_a_policy_that_leaves_rare_actions_to_the_logging_policy_says_so(run):
     unlisted, listed = (policy.actions[i] for i in (policy.chances(0).argmin(), policy.chances(0).argmax()))
     assert {policy(0, {"logging_action": unlisted}) for _ in range(20)} == {unlisted}
     assert len({policy(0, {"logging_action": listed}) for _ in range(20)}) > 1
-    with pytest.warns(UserWarning, match="does not cover"):
-        assert policy(0, {}) != unlisted
+    with pytest.raises(ValueError, match="does not cover"):
+        policy(0, {})
     alone = run(*improve(path, "alone"), *LIMITS, "--standalone", code=3)
     assert not alone["unlisted_share"] and type(certify.load_policy("alone")) is certify.StochasticPolicy
 

@@ -83,25 +83,12 @@ def test_a_requirement_out_of_reach_is_said_at_the_start_and_a_longer_run_carrie
     assert sign(SAFE, max_episodes=needed)["warnings"] == [] and episodes()[:20] == episodes("short")
 
 
-def test_a_measure_that_episodes_lack_or_a_limit_that_counts_none_is_pointed_out(monkeypatch):
-    step = signoff_world.Plant.step
-
-    def sparse(env, action):
-        *rest, info = step(env, action)
-        return *rest, {"spill": 1} if info["cost"] else {}
-
-    monkeypatch.setattr(signoff_world.Plant, "step", sparse)
-    need = dict(kind="rate", of="spill", above=1, at_most=0.1)
-    lacking, strict = sign(need, conditions={"rough": TWO["rough"]})["warnings"]
-    assert "never give spill, and count as 0" in lacking and "some have exactly 1, and above is strict" in strict
-
-
 @pytest.mark.parametrize(
     "requirement, settings, words",
     [
         (SAFE | {"at_mots": 1}, {}, ["requirement 1 ('safe')", "'at_mots'", "Did you mean at_most?"]),
         (dict(kind="rate", of="is_success", below=0, at_most=0.05), {}, ["below = 1 failures"]),
-        (BEATS | {"of": "cost"}, {}, ["lower_is_better = true or false"]),
+        (BEATS | {"of": "cost"}, {}, ["lower_is_better = true", "lower_is_better = false"]),
         (SAFE, {"max_episode": 9}, ["Did you mean max_episodes?"]),
         (SAFE | {"delta": 0.01}, {}, ["top of the plan"]),
         (SAFE | {"min": 0}, {}, ["kind mean or beats"]),
@@ -112,6 +99,10 @@ def test_a_measure_that_episodes_lack_or_a_limit_that_counts_none_is_pointed_out
         (SAFE | {"at_most": 5}, {}, ["write 1% as 0.01"]),
         (SAFE | {"at_most": 1}, {}, ["tests nothing"]),
         (SAFE | {"at_least": 0.5}, {}, ["at_least is above at_most"]),
+        (SAFE | {"over": "median"}, {}, ["sum, mean, min, max, last"]),
+        (EARNS | {"over": "min"}, {}, ["for a key of info"]),
+        (SAFE, {"onnx_actions": "scaled"}, ['"env" or "unit"']),
+        (SAFE, {"onnx_keys": "speed"}, ["a list of names"]),
         (SAFE | {"below": 1}, {}, ["either above or below"]),
         (SAFE | {"of": "csot"}, {}, ["requirement 1", "no step had 'csot'", "Did you mean cost?"]),
         (EARNS | {"min": None}, {}, ["at_least needs min"]),
@@ -119,7 +110,7 @@ def test_a_measure_that_episodes_lack_or_a_limit_that_counts_none_is_pointed_out
         (EARNS | {"at_least": 4}, {}, ["at_least = 4 must be from 0 to 3"]),
         (BEATS | {"max": None}, {}, ["it needs max"]),
         (BEATS | {"baseline": "nowhere:act"}, {}, ["baseline of requirement 1", "can't import nowhere:act"]),
-        (BEATS | {"baseline": "signoff_world:Tiring"}, {}, ["baseline of requirement 1", "by the policy"]),
+        (BEATS | {"baseline": "signoff_world:Tiring"}, {}, ["baseline signoff_world:Tiring", "by the policy"]),
         (SAFE, {"delta": 0.95}, ["delta", "chance of a wrong verdict"]),
         (SAFE, {"max_episodes": 10**12}, ["at most 10,000,000"]),
         (SAFE, {"policy": None}, ["policy: name the one"]),
@@ -170,7 +161,7 @@ def test_state_is_reset_or_must_be_assumed_away():
 
 def test_an_environment_that_drifts_voids_its_checks():
     record = sign(SAFE, LONG, env_kwargs={"fault": "drifts"}, code=3)
-    assert verdicts(record) == ["NOT SHOWN"] * 2 and "another episode after them" in record["checks"][0]["void"]
+    assert verdicts(record) == ["NOT SHOWN"] * 2 and "another episode after the test" in record["checks"][0]["void"]
 
 
 def test_a_late_value_below_min_voids_a_check_that_had_passed():
@@ -180,9 +171,10 @@ def test_a_late_value_below_min_voids_a_check_that_had_passed():
     assert (earns["verdict"], earns["bound"]) == ("NOT SHOWN", None) and "below min = 0" in earns["statement"]
 
 
-def test_a_pass_that_a_near_limit_all_but_gives_away_gets_a_warning():
-    assert sign(EARNS, out="far")["warnings"] == []
-    assert "rests mostly on its limits" in sign(EARNS | dict(at_least=0.01))["warnings"][0]
+def test_a_pass_that_a_near_limit_all_but_gives_away_waits_for_episodes_that_could_disprove_it():
+    near = EARNS | dict(at_least=0.01)
+    assert sign(near, out="sound")["checks"][0]["episodes"] < 10 and len(episodes("sound")) == 100
+    assert "below min = 0" in sign(near, env_kwargs={"fault": "plunges", "at": 50}, code=3)["checks"][0]["void"]
 
 
 def test_a_saved_policy_brings_its_settings_and_its_training_can_disprove_a_limit():
@@ -192,6 +184,9 @@ def test_a_saved_policy_brings_its_settings_and_its_training_can_disprove_a_limi
     assert sign(need, out="sound", **plan)["conditions"]["default"]["horizon"] == saved["max_episode_steps"]
     torch.save(saved | {"lowest_return": -1.0}, "policy.pt")
     assert "a training episode" in sign(need, code=3, **plan)["checks"][0]["void"]
+    shorter = plan | dict(max_episode_steps=saved["max_episode_steps"] - 1)
+    assert exit_code(signoff, write_plan(need, **shorter), "--out-dir", "other", "--workers", 0) == 2
+    assert "under other conditions" in sign(need, out="other", assume_floor=True, **shorter)["assumptions"][0]
 
 
 def test_a_late_episode_that_our_own_limit_cuts_voids_the_checks():
@@ -201,14 +196,17 @@ def test_a_late_episode_that_our_own_limit_cuts_voids_the_checks():
 
 
 def test_a_key_that_only_some_steps_give_is_summed():
-    sign(SAFE, env_kwargs={"fault": "sparse", "risk": 0.5}, code=3)
-    assert {row["cost"] for row in episodes()} == {"0.0", "1.0"}
+    assert sign(SAFE | dict(missing=0), env_kwargs={"fault": "sparse", "risk": 0.5}, code=3)["verdict"] == "FAIL"
+    assert {row["cost"] for row in episodes()} == {"", "1.0"}
 
 
-def test_a_condition_that_changes_nothing_gets_a_warning():
-    assert sign(SAFE, conditions=TWO, code=3, out="differs")["warnings"] == []
-    (warning,) = sign(SAFE, conditions={"calm": {}, "same": {"at": 7}})["warnings"]
-    assert "calm and same gave the same trial episodes" in warning
+def test_a_condition_that_changes_nothing_is_void_unless_the_plan_allows_it():
+    rarely = {"calm": {}, "later": {"fault": "plunges", "at": 7}}  # alike in the trials only
+    assert sign(SAFE, conditions=rarely, out="differs")["assumptions"] == []
+    same = {"calm": {}, "same": {"at": 7}}
+    assert "allow_same_conditions = true" in sign(SAFE, conditions=same, code=3, out="void")["checks"][1]["void"]
+    (assumed,) = sign(SAFE, conditions=same, allow_same_conditions=True)["assumptions"]
+    assert "calm and same gave the very same episodes" in assumed
 
 
 @pytest.mark.parametrize("fault, code", [("SIGINT", 130), ("SIGTERM", 143), ("raises", 1), ("nan", 1)])

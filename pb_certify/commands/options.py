@@ -112,6 +112,8 @@ class Args(Options):
     """policy: give a verdict although all episodes are the same; the statement says so"""
     allow_forbidden_actions: bool = False
     """policy: give a bound although the policy played actions that the mask forbids; the statement says so"""
+    assume_floor: bool = False
+    """policy: keep the floor although training, under other conditions, went below it; the statement says so"""
     onnx_actions: Literal["env", "unit"] | None = None
     """policy: whether another library's ONNX graph gives the environment's actions, or ones from -1 to 1"""
     onnx_keys: tuple[str, ...] = ()
@@ -125,7 +127,7 @@ class Args(Options):
 # The subjects that a setting is for, unless it is for all three.
 SETTINGS_FOR = {
     "policy": "env_id env_kwargs max_episode_steps episodes workers assume_independent one_scenario "
-    "allow_forbidden_actions onnx_actions onnx_keys",
+    "allow_forbidden_actions assume_floor onnx_actions onnx_keys",
     "returns": "column skip_empty",
     "returns or logs": "horizon decimal encoding sheet",
     "logs": "return_max estimate_behavior policy episode_column step_column state_column action_column reward_column "

@@ -1,0 +1,80 @@
+"""Finding the policy that a name stands for, whatever its kind."""
+
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from pb_certify.deferring import DeferringPolicy
+from pb_certify.errors import refuse
+from pb_certify.files import file_sha256
+from pb_certify.policies import Policy, StochasticPolicy, read_policy
+from pb_certify.user_policies import checked, import_function
+
+TABLE_ALONE = "the policy is run as its table alone, which leaves no choice to the logging policy"
+
+
+@dataclasses.dataclass(frozen=True)
+class Candidate:
+    """A policy to test. It can be sent to a worker."""
+
+    name: str
+    policy: Any  # a saved one, an OnnxPolicy, or None for the user's code, which each process imports
+    saved: dict[str, Any]  # what its file says of it
+    table_alone: bool = False
+
+    @property
+    def is_foreign_graph(self) -> bool:
+        return hasattr(self.policy, "acting_in") and "action_space" not in self.saved
+
+    def acting_in(self, env: gym.Env) -> Policy:
+        if self.policy is None:
+            return checked(self.name, env.action_space)
+        if hasattr(self.policy, "acting_in"):
+            return checked(self.policy.name, env.action_space, self.policy.acting_in(env))
+        return self.policy
+
+    def terms_in(self, env: gym.Env) -> tuple[list[str], dict[str, Any]]:
+        """What must be as true in use as it is here: as sentences, and as keys for the record."""
+        return self.policy.terms_in(env) if self.is_foreign_graph else ([TABLE_ALONE] * self.table_alone, {})
+
+    def origin(self) -> dict[str, Any]:
+        """The keys that say which policy a result is about. For the user's code, that is its module's file."""
+        saved = self.saved
+        if saved:
+            path = Path(self.name, "policy.pt") if os.path.isdir(self.name) else Path(self.name)
+        else:
+            path = Path(getattr(sys.modules[self.name.partition(":")[0]], "__file__", None) or "")
+        if not path.is_file():  # a module that the calling program made
+            return dict(policy_path=None, from_env_fn=False, global_step=None)
+        trained = dict(from_env_fn=saved.get("from_env_fn", False), global_step=saved.get("global_step"))
+        others: dict[str, Any] = {key: saved[key] for key in ("weights_sha256", "exported_from") if key in saved}
+        sha = saved.get("sha256") or file_sha256(path)
+        return {"policy_path": str(path.resolve()), "policy_sha256": sha, **trained, **others}
+
+
+def find_policy(name: str, onnx_actions: str | None = None, onnx_keys: Sequence[str] = ()) -> Candidate:
+    """A run folder, a .pt or .onnx file, or module:function. The two settings are for another library's graph."""
+    if name.lower().endswith(".onnx") and (os.path.isfile(name) or ":" not in name):
+        from pb_certify.onnx_policy import read_onnx  # only these files wait for onnxruntime
+
+        return Candidate(name, *read_onnx(Path(name), onnx_actions, onnx_keys))
+    if os.path.exists(name) or ":" not in name:
+        policy, saved = read_policy(name)
+        if isinstance(policy, DeferringPolicy):  # a simulator has no logging policy
+            return Candidate(name, StochasticPolicy(policy.states, policy.actions, policy.probabilities), saved, True)
+        return Candidate(name, policy, saved)
+    if not re.fullmatch(r"[\w.]+:[\w.]+", name) or ".py:" in name:
+        refuse(f"{name} is neither a file nor module:function. For act() in ./my_agent.py, write my_agent:act.")
+    try:
+        function = import_function(name)
+    except (Exception, SystemExit) as error:
+        refuse(f"can't import {name} from this folder: {type(error).__name__}: {error}")
+    if not callable(function):
+        refuse(f"{name} is a {type(function).__name__}: name a function(obs, info) that returns an action.")
+    return Candidate(name, None, {})

@@ -1,0 +1,55 @@
+"""From the steps of an episode to one number for each of a plan's measures."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+
+from pb_certify.plan import Measure, Requirement
+from pb_certify.playing import Episode, one_number
+from pb_certify.questions import Question
+
+REDUCE: dict[str, Callable[[list[float]], float]] = {
+    "sum": sum,
+    "mean": statistics.fmean,
+    "min": min,
+    "max": max,
+    "last": lambda values: values[-1],
+}
+
+
+@dataclasses.dataclass
+class Outcome:
+    seed: int
+    length: int
+    totals: dict[Measure, float | None]  # None where no step gave the key
+    unclear: list[Measure]  # those that need `over`, and lack it
+    cut: bool  # by a time limit that nobody chose
+    forbidden: int  # actions that a mask did not allow
+
+    @property
+    def mark(self) -> int:
+        """Equal for two episodes that came out alike."""
+        return hash(repr((self.length, *self.totals.values())))
+
+
+def total_of(measure: Measure, episode: Episode) -> float | None:
+    values = episode.rewards if measure.of == "return" else episode.readings[measure.of]
+    if measure == Measure("is_success"):
+        return None if episode.last_info.get("is_success") is None else values[-1]
+    return one_number(REDUCE[measure.over or "sum"](values), measure.of) if values else None  # a sum may overflow
+
+
+def is_unclear(measure: Measure, episode: Episode) -> bool:
+    """Whether several steps gave a key whose name does not say how they add up. A flag that stays 0 until its last
+    value is an event, which the sum, the highest and the last value all tell alike."""
+    if measure.over or measure.of in ("return", "cost", "is_success"):
+        return False
+    values = episode.readings[measure.of]
+    return len(values) > 1 and (any(values[:-1]) or values[-1] not in (0, 1))
+
+
+def over_question(need: Requirement) -> Question:
+    answers = dict(
+        sum="their total", mean="their average", min="the lowest", max="the highest", last="the last one given"
+    )
+    return Question("over", f"several steps give {need.of!r}, and the requirement does not say which counts", answers)

@@ -1,0 +1,114 @@
+"""Playing one episode, and noting all that a verdict may rest on."""
+
+import contextlib
+import dataclasses
+import math
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from pb_certify.environments import is_plain_sepsis
+from pb_certify.errors import RunError
+from pb_certify.policies import Policy
+from pb_certify.workers import seed_for
+
+FLOATS = frozenset([float, np.float64, np.float32])
+
+
+@dataclasses.dataclass
+class Episode:
+    rewards: list[float]
+    readings: dict[str, list[float]]  # for each key of info that was asked for, what the steps gave
+    last_info: dict[str, Any]
+    terminated: bool
+    truncated: bool
+    forbidden: int  # actions that a mask did not allow
+
+
+def one_number(value: Any, key: str | None = None) -> float:
+    """A reward, or the value of a key of info. NaN compares as false with any limit, and NumPy turns a masked value
+    into 0, so either would count as safe."""
+    if type(value) in FLOATS and math.isfinite(value):
+        return float(value)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        number = value.item() if isinstance(value, np.ndarray | np.generic) else value
+        if not (np.ma.is_masked(value) or isinstance(number, str | bytes)) and math.isfinite(number := float(number)):
+            return number
+    shown = "a masked value" if np.ma.is_masked(value) else f"{value!r:.80}"
+    what = f"a reward of {shown}" if key is None else f"{shown} for {key!r}"
+    raise RunError(f"the environment gave {what}, where one finite number is needed")
+
+
+def with_final_info(info: dict[str, Any]) -> dict[str, Any]:
+    """An environment that resets itself in an episode's last step moves that step's info under `final_info`."""
+    final = info["final_info"]
+    if isinstance(final, np.ndarray | list | tuple) and len(final) == 1:  # a vector of one environment
+        final = final[0]
+    if not (final is None or isinstance(final, Mapping)):
+        raise RunError(f"the environment gave {final!r:.80} for 'final_info', where the last step's info is needed")
+    return {**info, **(final or {})}
+
+
+class Referee:
+    """Tells whether an action is forbidden, by a mask in any of the forms that the training scripts read."""
+
+    def __init__(self, env: gym.Env) -> None:
+        space: Any = env.action_space
+        self.space = space
+        self.sizes = np.ravel(space.n if isinstance(space, gym.spaces.Discrete) else space.nvec)
+        self.firsts = self.sizes.cumsum() - self.sizes - np.ravel(space.start)
+        self.method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
+        # ICU-Sepsis lists the actions that its data shows, and defines the others as the mean of those.
+        self.reads_lists = isinstance(self.space, gym.spaces.Discrete) and not is_plain_sepsis(env)
+
+    def forbids(self, obs: Any, info: dict[str, Any], action: Any) -> bool:
+        if self.reads_lists and "admissible_actions" in info and action not in info["admissible_actions"]:
+            return True
+        mask = info.get("action_mask", obs.get("action_mask") if isinstance(obs, dict) else None)
+        mask = self.method() if mask is None and self.method else mask
+        if mask is None:
+            return False
+        flags = np.hstack(mask) if isinstance(mask, tuple | list) and mask else np.ravel(mask)
+        if flags.size != self.sizes.sum():
+            cure = f"give one for each of the {self.sizes.sum()} choices of {self.space}, or call it something else"
+            raise RunError(f"the action mask has {flags.size} flags: {cure}")
+        return not flags[self.firsts + np.ravel(action)].all()
+
+
+def seed_global_generators(seed: int) -> None:
+    """A policy or environment that draws from them then plays an episode alike in any worker, and two workers never
+    draw the same numbers."""
+    random.seed(seed_for(str(seed), "random"))
+    np.random.seed(divmod(seed_for(str(seed), "numpy"), 2**32))
+    torch.default_generator.manual_seed(seed_for(str(seed), "torch"))
+
+
+def play(env: gym.Env, policy: Policy, seed: int, horizon: int, keys: Sequence[str] = ()) -> Episode:
+    masks_fit = isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
+    referee = Referee(env) if masks_fit else None
+    rewards: list[float] = []
+    readings: dict[str, list[float]] = {key: [] for key in keys}
+    terminated, truncated, forbidden = False, False, 0
+    seed_global_generators(seed)
+    obs, info = env.reset(seed=seed)
+    if hasattr(policy, "reset"):
+        policy.reset()
+    try:
+        while len(rewards) < horizon and not (terminated or truncated):
+            action = policy(obs, info)
+            if referee:
+                forbidden += referee.forbids(obs, info, action)
+            obs, reward, terminated, truncated, info = env.step(action)
+            if keys and "final_info" in info:
+                info = with_final_info(info)
+            for key in keys:
+                if key in info and (info[key] is not None or key != "is_success"):
+                    readings[key].append(one_number(info[key], key))
+            rewards.append(one_number(reward))
+    except RunError as error:
+        raise type(error)(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed})") from None
+    return Episode(rewards, readings, info, bool(terminated), bool(truncated), forbidden)

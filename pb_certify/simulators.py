@@ -1,0 +1,171 @@
+"""Which environment a policy is tested in and for how long, and whether the policy fits it."""
+
+import contextlib
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from pb_certify.bounds import below_floor
+from pb_certify.candidates import Candidate
+from pb_certify.environments import EnvFn, adapted, env_factory, own_wrappers, registered, time_limits, wrapper_names
+from pb_certify.errors import refuse
+from pb_certify.playing import Episode
+from pb_certify.policies import StochasticPolicy, build_space, describe_space
+from pb_certify.questions import Doubt, Question
+
+DEFAULT_STEPS = 1_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Horizon:
+    """The most steps of an episode. `source` is "given" by the user, the "environment", "training" or our "default"."""
+
+    steps: int
+    source: str
+    natural: int | None  # the limit that the environment has when left alone
+
+    def cut(self, episode: Episode) -> bool:
+        """Whether the episode was ended by a limit that neither the environment nor the user chose."""
+        if episode.terminated or len(episode.rewards) < self.steps or self.natural or self.source == "given":
+            return False
+        return self.source == "training" or not episode.truncated
+
+    @property
+    def name(self) -> str:
+        whose = "the policy's training" if self.source == "training" else "the default"
+        return f"{whose} limit of {self.steps:,} steps"
+
+    def questions(self) -> list[Question]:
+        if not (self.source == "training" and self.natural and self.steps < self.natural):
+            return []
+        problem = f"{self.name} is shorter than the environment's {self.natural:,}, and would hide what comes later"
+        answers = {self.natural: "whole episodes", self.steps: "only their first steps, as in training"}
+        return [Question("max_episode_steps", problem, answers)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Simulator:
+    env_id: str
+    kwargs: dict[str, Any]
+    limit: int | None
+    from_training: dict[str, Any]  # those of the arguments, and the limit, that came with the policy
+
+    def factory(self, masks: bool) -> EnvFn:
+        """Makes the environment in any process. With `masks`, its info has what action_masks() says."""
+        limit = {"max_episode_steps": self.limit} if self.limit else {}
+        return functools.partial(build_env, env_factory(self.env_id, self.kwargs | limit), masks)
+
+    def horizon(self, env: gym.Env) -> Horizon:
+        limits = time_limits(env)
+        if not self.limit:
+            steps = int(min(limits, default=DEFAULT_STEPS))
+            return Horizon(steps, "environment", steps) if limits else Horizon(steps, "default", None)
+        spec = max(registered(self.env_id.rpartition(":")[2]).values(), key=lambda spec: spec.version or 0)
+        natural = min(filter(None, [spec.max_episode_steps, *limits[1:]]), default=None)
+        source = "training" if "max_episode_steps" in self.from_training else "given"
+        return Horizon(int(min(limits, default=self.limit)), source, natural)
+
+
+def build_env(make: Callable[[], gym.Env], masks: bool) -> gym.Env:
+    with contextlib.redirect_stdout(sys.stderr):
+        return adapted(make(), masks)
+
+
+def choose_simulator(
+    saved: dict[str, Any], env_id: str | None, kwargs: dict[str, Any], limit: int | None = None
+) -> Simulator:
+    """The environment's id, arguments and time limit: the user's, and otherwise the saved ones."""
+    trained_on = str(saved.get("env_id") or "")
+    if not env_id:
+        if not trained_on:
+            refuse("this policy was learned from logs: name the environment to run it in with --env-id.")
+        if saved["from_env_fn"]:
+            refuse("this policy's environment came from a function: register that, and give --env-id module:Name-v0.")
+        if ":" in trained_on:
+            refuse(f"this policy's environment, {trained_on!r}, imports a module: to allow that, give it as --env-id.")
+    env_id, limit = env_id or trained_on, limit or kwargs.get("max_episode_steps")
+    if env_id.rpartition(":")[2] != trained_on.rpartition(":")[2]:
+        return Simulator(env_id, kwargs, limit, {})
+    inherited = {key: value for key, value in saved["env_kwargs"].items() if key not in (*kwargs, "max_episode_steps")}
+    if not (limit or saved.get("default_limit")):
+        limit = inherited["max_episode_steps"] = saved["max_episode_steps"]
+    return Simulator(env_id, saved["env_kwargs"] | kwargs, limit, inherited)
+
+
+def open_env(simulator: Simulator, masks: bool) -> tuple[gym.Env, EnvFn]:
+    """The environment, and a function that makes more of it."""
+    try:
+        make_env = simulator.factory(masks)
+        return make_env(), make_env
+    except Exception as error:
+        refuse(f"can't make {simulator.env_id}: {type(error).__name__}: {error}\nCheck --env-id and --env-kwargs.")
+
+
+def layout_of(space: gym.Space) -> Any:
+    """What a network needs of its observations. The bounds of a Box may change with the conditions."""
+    if isinstance(space, gym.spaces.Tuple):
+        return [layout_of(part) for part in space.spaces]
+    if isinstance(space, gym.spaces.Dict):
+        return [(key, layout_of(part)) for key, part in space.spaces.items()]
+    return space.shape if isinstance(space, gym.spaces.Box) else describe_space(space)
+
+
+def check_fit(candidate: Candidate, env: gym.Env, env_named: bool) -> list[str]:
+    """Refuse an environment that a saved policy can't act in. Returns warnings about one that only differs."""
+    policy, saved = candidate.policy, candidate.saved
+    if "action_space" not in saved:
+        return []
+    for side in "observation", "action":
+        space, description = getattr(env, f"{side}_space"), saved[f"{side}_space"]
+        if description is None:
+            refuse(f"this policy's {side}s are names, and an environment's are numbers: wrap it in a module:function.")
+        own = build_space(description)
+        if isinstance(own, gym.spaces.Discrete) and isinstance(policy, StochasticPolicy):  # a log may show only some
+            fits = isinstance(space, gym.spaces.Discrete) and own.start in space and own.start + own.n - 1 in space
+        else:
+            fits = layout_of(own) == layout_of(space) if side == "observation" else describe_space(space) == description
+        if not fits:
+            refuse(f"the policy's {side}s are {own}, and the environment's {space}: check --env-id and --env-kwargs.")
+    trained, present = own_wrappers(saved["wrappers"]), own_wrappers(wrapper_names(env))
+    if isinstance(policy, StochasticPolicy) or not (trained != present or saved["from_env_fn"]):
+        return []
+    if trained == present:
+        return ["the policy's environment came from a function, and only its wrappers' names can be compared with this"]
+    difference = f"the policy was trained with the wrappers {trained}, and this environment has {present}"
+    if not env_named:
+        refuse(f"{difference}: name the environment to certify it in with --env-id.")
+    return [difference]
+
+
+def questions_about(candidate: Candidate, env: gym.Env) -> list[Question]:
+    if not (candidate.is_foreign_graph and candidate.policy.needs_units(env.action_space)):
+        return []
+    problem = f"{candidate.name} is another library's graph, and does not say how it meets {env.action_space}"
+    answers = {
+        "env": "it gives the environment's actions",
+        "unit": "it gives -1 to 1, to be stretched over that range, as Stable-Baselines3's SAC and TD3 do",
+    }
+    return [Question("onnx_actions", problem, answers)]
+
+
+def trained_alike(saved: dict[str, Any], tested: dict[str, Any]) -> bool:
+    """Whether a training episode could just as well have happened in the environment that is tested."""
+    then, now = (
+        (facts["env_id"].rpartition(":")[2], facts["env_kwargs"], own_wrappers(facts["wrappers"]))
+        for facts in (saved, tested)
+    )
+    return then == now and tested["horizon"] >= saved["max_episode_steps"]
+
+
+def doubts_from_training(saved: dict[str, Any], tested: dict[str, Any], floor: float) -> list[Doubt]:
+    """A training episode below the floor disproves it only if `trained_alike`. Otherwise it speaks against it."""
+    lowest = saved.get("lowest_return")
+    if lowest is None or not below_floor(np.array(lowest), floor) or trained_alike(saved, tested):
+        return []
+    fault = f"in training, under other conditions, an episode returned {lowest:.8g}, below the floor of {floor:.8g}"
+    return [Doubt("assume_floor", fault, "Take the floor from the reward's definition")]

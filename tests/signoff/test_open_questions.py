@@ -1,0 +1,137 @@
+"""A sign-off asks where a plan's meaning is open, and voids what its episodes speak against."""
+
+import sys
+from pathlib import Path
+
+import odd_worlds
+import pytest
+from odd_worlds import graph, saved_policy
+from signoff_world import SAFE, episodes, exit_code, sign, write_plan
+
+from pb_certify import signoff
+
+COLD = dict(kind="rate", of="heat", below=100, at_most=0.1)
+BURNS = dict(kind="beats", of="burnt", baseline="odd_worlds:off", min=0, max=1)
+STEADY = "(float[N, 1] x) => (float[N, 1] y) <float z = {0}, float c = {0.75}> { s = Mul(x, z)\n y = Add(s, c) }"
+
+
+@pytest.fixture(autouse=True)
+def without_pages(monkeypatch, request):
+    if "page" not in request.node.name:
+        monkeypatch.setattr(signoff, "signoff_page", lambda record, checks: b"")
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+
+def world(name, policy="odd_worlds:off", **settings):
+    return dict(env_id=f"odd_worlds:{name}-v0", policy=policy, **settings)
+
+
+@pytest.fixture
+def refused(capfd):
+    def message(*needs, **settings):
+        assert exit_code(signoff, write_plan(*needs, **settings), "--out-dir", "no", "--workers", 0) == 2
+        assert not Path("no").exists()
+        return capfd.readouterr().err
+
+    return message
+
+
+def test_readings_are_not_summed_unasked(refused):
+    assert 'over = "min"' in refused(COLD, **world("Baking"))
+    (check,) = sign(COLD | dict(over="min"), **world("Baking"), code=3)["checks"]
+    assert check["verdict"] == "FAIL" and "lowest heat" in check["statement"]
+
+
+def test_each_way_over_the_steps_has_its_own_column():
+    ways = "sum", "mean", "min", "max", "last"
+    sign(*(COLD | dict(over=way) for way in ways), **world("Baking"), code=3)
+    seen = {tuple(float(row[f"{way} heat"]) for way in ways) for row in episodes()}
+    assert seen == {(740, 185, 170, 200, 170), (640, 160, 90, 200, 170)}
+
+
+def test_readings_that_only_a_counted_episode_shows_void_the_check():
+    (check,) = sign(dict(kind="rate", of="rarely", above=30, at_most=0.01), **world("Baking"), code=3)["checks"]
+    assert "several steps give 'rarely'" in check["void"] and "trial" not in check["void"]
+
+
+@pytest.mark.parametrize("need, missing", [(dict(of="ready", below=60), 999), (dict(of="is_success"), 0)])
+def test_an_episode_without_the_measure_counts_only_as_the_plan_says(need, missing):
+    need = need | dict(kind="rate", at_least=0.9)
+    assert "missing = " in sign(need, **world("Baking"), code=3, out="void")["checks"][0]["void"]
+    (check,) = sign(need | dict(missing=missing), **world("Baking"), code=3)["checks"]
+    assert check["verdict"] == "FAIL" and f"counts as {missing}" in check["statement"]
+
+
+def test_beats_needs_a_direction(refused):
+    plan = world("Baking", "odd_worlds:medium")
+    assert "lower_is_better = true" in refused(BURNS, **plan)
+    assert sign(BURNS | dict(lower_is_better=True), **plan, code=3)["verdict"] == "FAIL"
+
+
+def test_one_refusal_lists_all_that_is_open(refused, monkeypatch):
+    monkeypatch.setattr(odd_worlds, "fresh", odd_worlds.WindsUp(), raising=False)
+    message = refused(COLD, BURNS, **world("Baking", "odd_worlds:fresh"))
+    assert message.count("error:") == 1 and "3 things are open" in message
+    assert all(line in message for line in ('over = "min"', "lower_is_better = true", "assume_independent = true"))
+
+
+def test_a_clip_is_named_in_the_name_the_verdict_and_the_page():
+    record = sign(dict(kind="mean", of="cost", at_most=1.5, max=5, clip=True), **world("Fire"))
+    (check,), costs = record["checks"], [float(row["cost"]) for row in episodes()]
+    assert check["clipped_episodes"] == costs.count(500) > 0 and check["unclipped_estimate"] == sum(costs) / len(costs)
+    note = f"clipped at 5 in {costs.count(500)} of {len(costs)} episodes; unclipped, the mean seen is"
+    assert check["name"].endswith("clipped at 5") and note in check["statement"] and note in record["statement"]
+    assert note in Path("out/report.html").read_text().partition("<table")[2].partition("</table")[0]
+
+
+def test_one_scenario_gets_a_verdict_only_if_the_plan_allows_it():
+    assert "one_scenario = true" in sign(SAFE, **world("OneLoaf"), code=3, out="void")["checks"][0]["void"]
+    assert "one scenario" in sign(SAFE, **world("OneLoaf", one_scenario=True))["assumptions"][0]
+    assert sign(SAFE | dict(at_most=0.01), **world("RareLoaf"), out="rare")["assumptions"] == []
+
+
+@pytest.mark.parametrize("env", ["Ageing", "Ageless"])
+def test_a_short_limit_from_training_hides_nothing(env, refused, capfd):
+    plan = world(env, saved_policy(env, max_episode_steps=10, env_kwargs={"rust": 2}))
+    assert "max_episode_steps" in refused(SAFE, **plan)
+    assert sign(SAFE, **plan, max_episode_steps=30, code=3)["verdict"] == "FAIL"
+    output = capfd.readouterr().out
+    assert "up to 30 steps" in output and 'training: {"rust": 2}' in output
+    assert sign(SAFE, **plan, max_episode_steps=10, out="short")["verdict"] == "PASS"
+
+
+@pytest.mark.parametrize("form", ["dict", "array"])
+def test_the_last_step_of_an_environment_that_resets_itself_is_read(form):
+    needs = SAFE, dict(kind="rate", of="is_success", at_least=0.5)
+    record = sign(*needs, **world("Restarting", env_kwargs={"form": form}), code=3)
+    assert [check["verdict"] for check in record["checks"]] == ["FAIL", "PASS"]
+
+
+@pytest.mark.parametrize("form", ["constant", "array"])
+def test_a_masked_value_is_no_number(form, capfd):
+    plan = write_plan(SAFE | dict(at_most=0.01), **world("Blanks", env_kwargs={"form": form}))
+    assert exit_code(signoff, plan, "--out-dir", "out", "--workers", 0) in (1, 2)
+    assert "a masked value for 'cost'" in capfd.readouterr().err
+
+
+def test_another_librarys_graph_needs_its_units(refused):
+    plan = world("Burner", graph(STEADY))
+    assert 'onnx_actions = "unit"' in refused(SAFE, **plan)
+    record = sign(SAFE, **plan, onnx_actions="unit", code=3)
+    assert (record["verdict"], record["onnx_actions"], episodes()[0]["return"]) == ("FAIL", "unit", "14.0")
+    assert "used as they are" in sign(SAFE, **plan, onnx_actions="env", out="raw")["assumptions"][0]
+    baseline = dict(kind="beats", baseline="other.onnx", min=0, max=16)
+    assert 'onnx_actions = "unit"' in refused(baseline, **world("Burner"))
+
+
+def test_forbidden_actions_stop_a_signoff_whenever_they_show(refused):
+    always, rarely = (world("Locked", "odd_worlds:one", env_kwargs={"form": form}) for form in ("flags", "rare"))
+    assert "allow_forbidden_actions = true" in refused(SAFE, **always)
+    assert "allow_forbidden_actions = true" in sign(SAFE, **rarely, code=3, out="void")["checks"][0]["void"]
+    assert "the mask forbids" in sign(SAFE, **rarely, allow_forbidden_actions=True)["assumptions"][0]
+
+
+@pytest.mark.parametrize("env, limit", [("Restarting", dict(above=1)), ("Ageing", dict(above=1, over="max"))])
+def test_a_limit_that_sits_on_the_values_it_should_count_is_void(env, limit):
+    assert "strict = true" in sign(SAFE | limit, **world(env), code=3, out="void")["checks"][0]["void"]
+    assert sign(SAFE | limit | dict(strict=True), **world(env))["verdict"] == "PASS"

@@ -1,0 +1,91 @@
+"""`certify.py policy` gives no bound over a doubt, and guesses no floor."""
+
+import json
+
+import odd_worlds
+import pytest
+from certify_helpers import run_fixture  # noqa: F401
+from odd_worlds import graph, saved_policy
+
+JUDGED = "--reward-min", 0, "--threshold"
+
+
+def command(env, policy="odd_worlds:medium", episodes=60, **kwargs):
+    where = "--env-id", f"odd_worlds:{env}-v0", "--env-kwargs", json.dumps(kwargs)
+    return "policy", policy, *where, "--episodes", episodes, "--workers", 0
+
+
+def bounds(certificate):
+    return [certificate["lower_bound"], certificate["quantile"]["lower_bound"], certificate["cvar"]["lower_bound"]]
+
+
+def test_state_that_carries_over_withholds_every_bound_unless_it_is_assumed_away(run, monkeypatch):
+    words = *command("Oven", "odd_worlds:fresh"), *JUDGED, 3
+    monkeypatch.setattr(odd_worlds, "fresh", odd_worlds.WindsUp(), raising=False)
+    certificate = run(*words, code=3)
+    assert bounds(certificate) == [None] * 3 and "--assume-independent" in certificate["withheld"]
+    odd_worlds.fresh.level = 0
+    certificate = run(*words, "--assume-independent")
+    assert certificate["verdict"] == "PASS" and "independent (although one seed" in certificate["statement"]
+
+
+def test_one_scenario_gets_a_verdict_only_by_its_flag(run):
+    words = *command("OneLoaf"), *JUDGED, 1
+    assert "--one-scenario" in run(*words, code=3)["withheld"]
+    assert "were one scenario" in run(*words, "--one-scenario")["statement"]
+    assert "scenario" not in run(*command("RareLoaf", episodes=300), *JUDGED, 0)["statement"]
+
+
+@pytest.mark.parametrize("form", ["flags", "list", "method", "parts"])
+def test_a_mask_of_any_form_is_enforced(run, form):
+    words = *command("Locked", "odd_worlds:one", form=form), *JUDGED, 3
+    assert "--allow-forbidden-actions" in run(*words, code=3)["withheld"]
+    assert "forbids in 80 episodes" in run(*words, "--allow-forbidden-actions")["statement"]
+
+
+def test_a_graph_that_is_never_shown_the_mask_is_held_to_it(run):
+    always_one = graph("(float[N, 1] x) => (float[N, 1] y) { y = Ceil(x) }")
+    assert "the mask forbids" in run(*command("Locked", always_one, form="method"), code=3)["withheld"]
+
+
+@pytest.mark.parametrize("env, code", [("Ageing", 2), ("Ageless", 3)])
+def test_a_short_limit_from_training_gets_no_verdict(run, env, code):
+    words = *command(env, saved_policy(env, max_episode_steps=10)), *JUDGED, 0
+    assert "--max-episode-steps" in run.text(*words, code=code) + run.errors
+    assert run(*words, "--max-episode-steps", 10)["verdict"] == "PASS"
+
+
+def test_training_below_the_floor_under_other_conditions_must_be_assumed_away(run):
+    words = *command("Oven", saved_policy("Oven", max_episode_steps=4, lowest_return=-9.0), form="new"), *JUDGED, 0
+    assert "--assume-floor" in run.refusal(*words)
+    assert "an episode returned -9" in run(*words, "--assume-floor")["statement"]
+
+
+def test_a_step_below_reward_min_withholds_whichever_floor_is_higher(run):
+    words = *command("Dip", share=0.5), "--return-min", -4, "--reward-min", -0.9, "--max-episode-steps", 4
+    assert "a step paid -1" in run(*words, code=3)["withheld"]
+
+
+def test_a_masked_reward_is_no_number(run):
+    assert run.text(*command("Blanks", form="reward"), code=1) == "" and "a reward of a masked value" in run.errors
+
+
+@pytest.mark.parametrize("share, clip", [(0, 0), (0.5, -8)])
+def test_with_no_floor_the_pilot_chooses_a_clip(run, share, clip):
+    certificate = run(*command("Dip", share=share))
+    assert [certificate[key] for key in ("floor", "floor_source", "verdict")] == [clip, "clipped", None]
+    assert clip < certificate["lower_bound"] < certificate["mean_return"]
+    assert f"clipped as max(return, {clip})" in certificate["statement"]
+
+
+def test_a_clip_that_nobody_asked_for_hides_no_counted_episode(run):
+    certificate = run(*command("Dip", episodes=900, share=0.005), code=3)
+    assert (certificate["floor"], bounds(certificate)) == (0, [None, 4, None])
+    assert "returned -4" in certificate["withheld"] and "--return-min" in certificate["withheld"]
+
+
+def test_one_refusal_lists_all_that_is_open(run):
+    message = run.refusal(
+        *command("Burner", graph("(float[N, 1] x) => (float[N, 1] y) { y = Cos(x) }")), "--threshold", 1
+    )
+    assert "--onnx-actions unit" in message and "needs a floor" in message

@@ -1,9 +1,9 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "jinja2>=3.1", "matplotlib>=3.8", "numpy>=2.0", "onnx>=1.17",
-#   "onnxruntime>=1.20", "pyarrow>=17", "python-calamine>=0.3", "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9",
-#   "tqdm>=4.66", "tyro>=1.0,<2",
+#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "jinja2>=3.1", "joblib>=1.4", "matplotlib>=3.8", "numpy>=2.0",
+#   "onnx>=1.17", "onnxruntime>=1.20", "pyarrow>=17", "python-calamine>=0.3", "scikit-learn>=1.6", "scipy>=1.13",
+#   "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2",
 # ]
 # ///
 """A better policy from logged episodes, with its certificate and no simulator. Needs pb_certify/ beside it.

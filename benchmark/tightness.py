@@ -20,6 +20,7 @@ import tyro
 
 import certify
 import pb_sac_discrete as pb_sac
+from pb_certify.environments import env_factory
 
 
 @dataclasses.dataclass
@@ -73,7 +74,7 @@ def main(args: Args) -> None:
     cycle = json.loads(log.read_text().splitlines()[-1])
     policy, saved = certify.load_policy(args.run_dir), certify.read_torch(args.run_dir / "posterior.pt")
     posterior = [torch.nn.utils.parameters_to_vector(saved[part].values()) for part in ("mean", "std")]
-    env = certify.env_factory(cycle["env_id"], cycle["env_kwargs"])()
+    env = env_factory(cycle["env_id"], cycle["env_kwargs"])()
     play: Any = pb_sac.sample_sepsis if pb_sac.tables_match_step(env) else pb_sac.play_episodes
     play = play_mujoco if hasattr(env.unwrapped, "do_simulation") else play
     numbers, floor, ratios = range(pb_sac.pilot_size(args.episodes) + args.episodes), cycle["floor"], []

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pb_certify.certificate.wording import confidence, round_down
-from pb_certify.measures import Outcome, over_question
+from pb_certify.measures import Outcome, missing_cure, over_question
 from pb_certify.plan import Measure, Requirement
 from pb_certify.questions import as_plan_line
 from pb_certify.sequential import Bettor, split_wealth
@@ -84,8 +84,7 @@ class Check:
             self.cancel(f"in {source}, {over_question(need).text(as_plan_line)}")
         if total is None and need.missing is None:
             step = "last step" if need.measure == Measure("is_success") else "step"
-            cure = "Say what such an episode counts as, with a line such as missing = 0 in the requirement"
-            self.cancel(f"in {source}, no {step} gave {need.of!r}. {cure}")
+            self.cancel(f"in {source}, no {step} gave {need.of!r}. {missing_cure(need)}")
         return need.missing if total is None else total
 
     def inspect(self, total: float | None, source: str) -> None:

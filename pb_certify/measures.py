@@ -53,3 +53,17 @@ def over_question(need: Requirement) -> Question:
         sum="their total", mean="their average", min="the lowest", max="the highest", last="the last one given"
     )
     return Question("over", f"several steps give {need.of!r}, and the requirement does not say which counts", answers)
+
+
+def missing_cure(need: Requirement) -> str:
+    """The value that this suggests counts against the requirement, so that pasting it can't give a false PASS."""
+    ask = "Say in the requirement what such an episode counts as"
+    if need.kind == "beats":
+        return f"{ask}, for either policy: missing = and a number from min to max"
+    if need.kind == "rate":
+        side, limit = need.event
+        beyond = max(1, abs(limit)) * (1 if side == "above" else -1)
+        worst = limit + beyond if need.sign < 0 else limit
+    else:
+        worst = need.min if need.sign > 0 else need.max
+    return f"{ask}: missing = {worst:.12g} counts it against the requirement"

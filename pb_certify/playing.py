@@ -11,7 +11,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from pb_certify.environments import is_plain_sepsis
 from pb_certify.errors import RunError
 from pb_certify.policies import Policy
 from pb_certify.workers import seed_for
@@ -63,7 +62,8 @@ class Referee:
         self.firsts = self.sizes.cumsum() - self.sizes - np.ravel(space.start)
         self.method = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
         # ICU-Sepsis lists the actions that its data shows, and defines the others as the mean of those.
-        self.reads_lists = isinstance(self.space, gym.spaces.Discrete) and not is_plain_sepsis(env)
+        sepsis = type(env.unwrapped).__module__ == "icu_sepsis.envs.sepsis"
+        self.reads_lists = isinstance(space, gym.spaces.Discrete) and not sepsis
 
     def forbids(self, obs: Any, info: dict[str, Any], action: Any) -> bool:
         if self.reads_lists and "admissible_actions" in info and action not in info["admissible_actions"]:

@@ -39,6 +39,7 @@ from test_false_claims import certified, trained
 import certify
 import dqn_baseline
 from benchmark import small_mdps
+from pb_certify.playing import play
 
 QUICK = dict(policy_lr=0.01, q_lr=0.01, learning_rate=0.01, gamma=0.5, total_timesteps=600, cert_episodes=1)
 
@@ -53,7 +54,7 @@ def mean_return(script, folder, env, **kwargs):
         assert np.array_equal(action := policy(obs, mask), other(obs, mask))
         return action
 
-    return np.mean([sum(certify.play(env, act, seed, 4)) for seed in range(40)])
+    return np.mean([sum(play(env, act, seed, 4).rewards) for seed in range(40)])
 
 
 @pytest.mark.slow

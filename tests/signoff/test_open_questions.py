@@ -1,10 +1,12 @@
 """A sign-off asks where a plan's meaning is open, and voids what its episodes speak against."""
 
+import re
 import sys
 from pathlib import Path
 
 import odd_worlds
 import pytest
+from certify_helpers import FIXTURES
 from odd_worlds import graph, saved_policy
 from signoff_world import SAFE, episodes, exit_code, sign, write_plan
 
@@ -54,10 +56,18 @@ def test_readings_that_only_a_counted_episode_shows_void_the_check():
     assert "several steps give 'rarely'" in check["void"] and "trial" not in check["void"]
 
 
-@pytest.mark.parametrize("need, missing", [(dict(of="ready", below=60), 999), (dict(of="is_success"), 0)])
-def test_an_episode_without_the_measure_counts_only_as_the_plan_says(need, missing):
-    need = need | dict(kind="rate", at_least=0.9)
-    assert "missing = " in sign(need, **world("Baking"), code=3, out="void")["checks"][0]["void"]
+@pytest.mark.parametrize(
+    "need",
+    [
+        dict(kind="rate", of="ready", below=60, at_least=0.9),
+        dict(kind="rate", of="ready", above=60, at_most=0.1),
+        dict(kind="rate", of="is_success", at_least=0.9),
+        dict(kind="mean", of="ready", at_most=40, min=0, max=100),
+    ],
+)
+def test_an_episode_without_the_measure_is_void_and_the_line_that_is_offered_is_the_safe_one(need):
+    void = sign(need, **world("Baking"), code=3, out="void")["checks"][0]["void"]
+    missing = int(re.search(r"missing = (\d+)", void)[1])
     (check,) = sign(need | dict(missing=missing), **world("Baking"), code=3)["checks"]
     assert check["verdict"] == "FAIL" and f"counts as {missing}" in check["statement"]
 
@@ -135,3 +145,9 @@ def test_forbidden_actions_stop_a_signoff_whenever_they_show(refused):
 def test_a_limit_that_sits_on_the_values_it_should_count_is_void(env, limit):
     assert "strict = true" in sign(SAFE | limit, **world(env), code=3, out="void")["checks"][0]["void"]
     assert sign(SAFE | limit | dict(strict=True), **world(env))["verdict"] == "PASS"
+
+
+@pytest.mark.slow
+def test_icu_sepsis_defines_the_actions_that_it_does_not_list():
+    need = dict(kind="mean", at_least=0.5, min=0, max=1)
+    assert sign(need, policy=str(FIXTURES), env_id="Sepsis/ICU-Sepsis-v2")["assumptions"] == []

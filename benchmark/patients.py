@@ -14,9 +14,9 @@ import tyro
 
 import certify
 from benchmark.tabular import Steps, write_log
-from pb_certify.feature_policy import FeaturePolicy
-from pb_certify.groups import group_of
 from pb_certify.logs.features import FEATURE
+from pb_certify.policies.features import FeaturePolicy
+from pb_certify.policies.groups import group_of
 
 FEATURES = ("age", "lactate", "creatinine", "ward")
 WARDS = ["", "cardiac", "medical", "surgical"]

@@ -20,7 +20,7 @@ import tyro
 
 import certify
 import pb_sac_discrete as pb_sac
-from pb_certify.environments import env_factory
+from pb_certify.sim.environments import env_factory
 
 
 @dataclasses.dataclass

@@ -21,8 +21,11 @@ from signoff_world import EARNS, Plant, exit_code, sign
 from torch import nn
 
 import certify
-from pb_certify import export, onnx_graph, policies
-from pb_certify.onnx_policy import read_onnx
+from pb_certify import export
+from pb_certify.export import comparison
+from pb_certify.export import graph as onnx_graph
+from pb_certify.policies import saved as policies
+from pb_certify.policies.onnx_file import read_onnx
 
 RUNS = ROOT / "tests" / "fixtures" / "format1"
 ALONE = """
@@ -51,8 +54,8 @@ def inputs_of(path):
 
 @pytest.fixture(autouse=True)
 def fewer_comparisons(monkeypatch):
-    monkeypatch.setattr(export, "SAMPLES", 50)
-    monkeypatch.setattr(export, "PLAYED_STEPS", 50)
+    monkeypatch.setattr(comparison, "SAMPLES", 50)
+    monkeypatch.setattr(comparison, "PLAYED_STEPS", 50)
 
 
 @pytest.mark.slow

@@ -39,7 +39,7 @@ from test_false_claims import certified, trained
 import certify
 import dqn_baseline
 from benchmark import small_mdps
-from pb_certify.playing import play
+from pb_certify.sim.playing import play
 
 QUICK = dict(policy_lr=0.01, q_lr=0.01, learning_rate=0.01, gamma=0.5, total_timesteps=600, cert_episodes=1)
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from benchmark.signoff import PLANS, exact_course, our_limits, simulate, walds_limits
-from pb_certify.checks import Check, plan_verdict, shown_value
-from pb_certify.plan import Requirement
+from pb_certify.signoff.checks import Check, plan_verdict, shown_value
+from pb_certify.signoff.plan import Requirement
 
 RARE = Requirement("rate", above=0, at_most=0.01)
 

@@ -19,11 +19,8 @@ from pb_certify.certificate.wording import Certificate
 from pb_certify.commands.main import run_command
 from pb_certify.commands.options import Options, check_options, require_tail_episodes
 from pb_certify.commands.output import check_out, deliver
-from pb_certify.deferring import DeferringPolicy
 from pb_certify.errors import refuse, tell
-from pb_certify.feature_policy import FeaturePolicy
 from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
-from pb_certify.groups import conditions_in_words
 from pb_certify.logs.control import control_variate, known_ratios
 from pb_certify.logs.estimate import Target, doubly_robust
 from pb_certify.logs.features import FEATURE
@@ -33,7 +30,10 @@ from pb_certify.logs.log import Label, Log, read_log
 from pb_certify.logs.mistakes import MOST_PAIRS, check_and_mend, log_signature
 from pb_certify.logs.models import estimate_behavior
 from pb_certify.logs.page import log_page
-from pb_certify.policies import StochasticPolicy
+from pb_certify.policies.features import FeaturePolicy
+from pb_certify.policies.groups import conditions_in_words
+from pb_certify.policies.saved import StochasticPolicy
+from pb_certify.policies.stochastic import DeferringPolicy
 
 FEWEST_EPISODES = 35
 MOST_ACTIONS = 50  # with features, where each action has its own predictions

@@ -15,7 +15,7 @@ from pb_certify.errors import flag, refuse, tell
 
 # Each subject's module is imported when it is asked for, so that reading a file does not wait for torch.
 MAKERS = {
-    "policy": ("episodes", "certify_policy"),
+    "policy": ("sim.sampling", "certify_policy"),
     "returns": ("tables.returns", "certify_returns"),
     "logs": ("logs.given_policy", "certify_logs"),
 }

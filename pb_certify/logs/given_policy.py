@@ -34,7 +34,7 @@ def target_of_column(log: Log) -> Target:
 def read_for_saved(args: Args) -> tuple[Log, Any, dict[str, Any]]:
     """The log, read with the labels that the saved policy knows; that policy; and its file's content."""
     from pb_certify.logs.saved_policy import known_labels
-    from pb_certify.policies import read_policy
+    from pb_certify.policies.saved import read_policy
 
     policy, saved = read_policy(str(args.policy))
     own = tuple(saved.get("features", ()))

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.environments import env_factory
 from pb_certify.errors import refuse
-from pb_certify.groups import group_of_rows
 from pb_certify.logs.estimate import Target
 from pb_certify.logs.features import FEATURE, category_of
 from pb_certify.logs.log import Label, Log
-from pb_certify.policies import StochasticPolicy
+from pb_certify.policies.groups import group_of_rows
+from pb_certify.policies.saved import StochasticPolicy
+from pb_certify.sim.environments import env_factory
 
 
 def known_labels(policy: Any, saved: dict[str, Any], features: Sequence[str] = ()) -> dict[str, Any]:

@@ -14,15 +14,15 @@ import numpy as np
 import onnx
 import tyro
 
-from pb_certify.candidates import Candidate
 from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
+from pb_certify.export.graph import choice_sizes, policy_model
 from pb_certify.files import FORMAT, file_sha256, write_bytes
-from pb_certify.onnx_graph import choice_sizes, policy_model
-from pb_certify.onnx_policy import FACTS_KEY, SAVED_FACTS, open_session
-from pb_certify.playing import play
-from pb_certify.policies import StochasticPolicy, flatten, read_policy
-from pb_certify.simulators import check_fit, choose_simulator, open_env
-from pb_certify.workers import episode_seed, keeping_random_state
+from pb_certify.policies.candidates import Candidate
+from pb_certify.policies.onnx_file import FACTS_KEY, SAVED_FACTS, open_session
+from pb_certify.policies.saved import StochasticPolicy, flatten, read_policy
+from pb_certify.sim.playing import play
+from pb_certify.sim.simulator import check_fit, choose_simulator, open_env
+from pb_certify.sim.workers import episode_seed, keeping_random_state
 
 SAMPLES, PLAYED_STEPS = 1_000, 1_000
 MASK_KEYS = ("action_mask", "admissible_actions")

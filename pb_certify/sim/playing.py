@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from pb_certify.errors import RunError
-from pb_certify.policies import Policy
-from pb_certify.workers import seed_for
+from pb_certify.policies.saved import Policy
+from pb_certify.sim.workers import seed_for
 
 FLOATS = frozenset([float, np.float64, np.float32])
 

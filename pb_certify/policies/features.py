@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.deferring import DeferringPolicy
-from pb_certify.groups import Categories, Criterion, Group, group_of
 from pb_certify.logs.features import category_of
 from pb_certify.logs.log import Label
-from pb_certify.policies import StochasticPolicy, build_policy
+from pb_certify.policies.groups import Categories, Criterion, Group, group_of
+from pb_certify.policies.saved import StochasticPolicy, build_policy
+from pb_certify.policies.stochastic import DeferringPolicy
 
 
 class FeaturePolicy(StochasticPolicy):

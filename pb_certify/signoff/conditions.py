@@ -13,16 +13,16 @@ from typing import Any
 
 import gymnasium as gym
 
-from pb_certify.candidates import Candidate, find_policy
-from pb_certify.checks import Check
-from pb_certify.environments import EnvFn, env_factory, wrapper_names, wrappers
 from pb_certify.errors import Exit, refuse, tell
 from pb_certify.files import file_sha256
-from pb_certify.independence import ONE_SCENARIO, check_independence
-from pb_certify.measures import Outcome, over_question
-from pb_certify.plan import Measure, Plan, as_json, did_you_mean
-from pb_certify.questions import Doubt, Question, as_plan_line, refuse_open
-from pb_certify.simulators import (
+from pb_certify.policies.candidates import Candidate, find_policy
+from pb_certify.signoff.checks import Check
+from pb_certify.signoff.episodes import Course, StepLog, fault_text, switch_to
+from pb_certify.signoff.measures import Outcome, over_question
+from pb_certify.signoff.plan import Measure, Plan, as_json, did_you_mean
+from pb_certify.sim.environments import EnvFn, env_factory, wrapper_names, wrappers
+from pb_certify.sim.questions import Doubt, Question, as_plan_line, refuse_open
+from pb_certify.sim.simulator import (
     Horizon,
     check_fit,
     choose_simulator,
@@ -30,8 +30,8 @@ from pb_certify.simulators import (
     questions_about,
     trained_alike,
 )
-from pb_certify.stand import Course, StepLog, fault_text, switch_to
-from pb_certify.workers import Workers, like_a_worker
+from pb_certify.sim.trials import ONE_SCENARIO, check_independence
+from pb_certify.sim.workers import Workers, like_a_worker
 
 FEWEST_TRIALS, MOST_TRIALS = 3, 20
 TOP = "top of the plan"

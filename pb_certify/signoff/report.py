@@ -12,8 +12,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from pb_certify.certificate.pages import COLOURS, inline_image, new_figure, render_page
 from pb_certify.certificate.wording import confidence
-from pb_certify.checks import Check, shown_value
-from pb_certify.plan import Requirement
+from pb_certify.signoff.checks import Check, shown_value
+from pb_certify.signoff.plan import Requirement
 
 MOST_DOTS = 2_000
 THRESHOLD_LINE: Any = dict(color=COLOURS["ink"], linestyle="--", linewidth=1.2)

@@ -24,8 +24,8 @@ import torch
 from joblib.externals import loky
 from tqdm import tqdm
 
-from pb_certify.environments import EnvFn
 from pb_certify.errors import RunError, refuse
+from pb_certify.sim.environments import EnvFn
 
 Job = Callable[[Any, Any], Any]  # takes an environment, and the numbers of episodes or the like
 own_env: Any = None  # in a worker

@@ -11,12 +11,20 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.bounds import below_floor
-from pb_certify.candidates import Candidate
-from pb_certify.environments import EnvFn, adapted, env_factory, own_wrappers, registered, time_limits, wrapper_names
 from pb_certify.errors import refuse
-from pb_certify.playing import Episode
-from pb_certify.policies import StochasticPolicy, build_space, describe_space
-from pb_certify.questions import Doubt, Question
+from pb_certify.policies.candidates import Candidate
+from pb_certify.policies.saved import StochasticPolicy, build_space, describe_space
+from pb_certify.sim.environments import (
+    EnvFn,
+    adapted,
+    env_factory,
+    own_wrappers,
+    registered,
+    time_limits,
+    wrapper_names,
+)
+from pb_certify.sim.playing import Episode
+from pb_certify.sim.questions import Doubt, Question
 
 DEFAULT_STEPS = 1_000
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from pb_certify.errors import refuse
-from pb_certify.questions import ASSUMPTIONS
+from pb_certify.sim.questions import ASSUMPTIONS
 
 MOST_CHECKS, MOST_PLAN_BYTES, MOST_COUNTED = 1_000, 10**6, 10**7
 PLAN_KEYS: dict[str, type] = dict(

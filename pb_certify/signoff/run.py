@@ -19,18 +19,18 @@ from typing import Any
 import tyro
 from tqdm import tqdm
 
-from pb_certify.checks import Check, plan_verdict
 from pb_certify.commands.output import drop_output
 from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
 from pb_certify.files import FORMAT, package_versions, write_bytes, write_json
-from pb_certify.independence import ONE_SCENARIO, drift_since
-from pb_certify.measures import Outcome
-from pb_certify.plan import Measure, Plan, did_you_mean, read_plan
-from pb_certify.questions import Doubt, as_plan_line, assumptions_behind, refuse_open
-from pb_certify.signoff_report import signoff_lines, signoff_page
-from pb_certify.stand import Outcomes, Stand, StepLog, outcomes_in_order, switch_to
-from pb_certify.subjects import Condition, cut_short, find_players, forbidden_by, try_conditions
-from pb_certify.workers import Workers, like_a_worker, start_workers, watching_for_hangs
+from pb_certify.signoff.checks import Check, plan_verdict
+from pb_certify.signoff.conditions import Condition, cut_short, find_players, forbidden_by, try_conditions
+from pb_certify.signoff.episodes import Outcomes, Stand, StepLog, outcomes_in_order, switch_to
+from pb_certify.signoff.measures import Outcome
+from pb_certify.signoff.plan import Measure, Plan, did_you_mean, read_plan
+from pb_certify.signoff.report import signoff_lines, signoff_page
+from pb_certify.sim.questions import Doubt, as_plan_line, assumptions_behind, refuse_open
+from pb_certify.sim.trials import ONE_SCENARIO, drift_since
+from pb_certify.sim.workers import Workers, like_a_worker, start_workers, watching_for_hangs
 
 FILES = ("signoff.json", "episodes.csv", "report.html")
 
@@ -232,7 +232,7 @@ class Signoff:
 
     def replay_command(self, condition: str, number: int) -> str:
         """For a POSIX shell in any folder. A name follows an equals sign, so that it is never read as a flag."""
-        plan, script = self.plan, Path(__file__).resolve().parents[1] / "certify.py"
+        plan, script = self.plan, Path(__file__).resolve().parents[2] / "certify.py"
         given = dict(policy=self.args.policy and plan.policy, env_id=self.args.env_id, condition=condition)
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items() if value]
         words = [sys.executable, script, "signoff", plan.path, *flags, "--seed", plan.seed, "--replay", number]

@@ -276,7 +276,7 @@ def build_deterministic(saved: dict[str, Any]) -> ContinuousPolicy | DiscretePol
 def build_policy(saved: dict[str, Any]) -> Any:
     """The policy that a policy.pt describes, if it answers the saved observations as the original did."""
     if saved["kind"] == "features" or saved.get("defers"):
-        return importlib.import_module("pb_certify.feature_policy").build(saved)
+        return importlib.import_module("pb_certify.policies.features").build(saved)
     probes, policy = saved["probes"], None
     if saved["kind"] == "stochastic":
         table = saved["weights"]["probabilities"].numpy()

@@ -11,16 +11,15 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.bounds import below_floor, fault_in, pilot_size
-from pb_certify.candidates import Candidate, find_policy
 from pb_certify.certificate.wording import Certificate, add_bounds, blank_certificate, conclude, warn
 from pb_certify.commands.options import FLOOR_FLAGS, Args, declared_floor, require_tail_episodes
-from pb_certify.environments import EnvFn, published_reward_min, wrapper_names
 from pb_certify.errors import RunError, explained_failures, refuse, require_memory, tell
-from pb_certify.independence import ONE_SCENARIO, Transcript, check_independence, drift_since
-from pb_certify.playing import play
-from pb_certify.policies import PolicyFault
-from pb_certify.questions import ASSUMPTIONS, Doubt, Question, as_flag, assumptions_behind, refuse_open
-from pb_certify.simulators import (
+from pb_certify.policies.candidates import Candidate, find_policy
+from pb_certify.policies.saved import PolicyFault
+from pb_certify.sim.environments import EnvFn, published_reward_min, wrapper_names
+from pb_certify.sim.playing import play
+from pb_certify.sim.questions import ASSUMPTIONS, Doubt, Question, as_flag, assumptions_behind, refuse_open
+from pb_certify.sim.simulator import (
     Horizon,
     check_fit,
     choose_simulator,
@@ -29,7 +28,8 @@ from pb_certify.simulators import (
     questions_about,
     trained_alike,
 )
-from pb_certify.workers import episode_seed, seed_for, start_workers, watching_for_hangs
+from pb_certify.sim.trials import ONE_SCENARIO, Transcript, check_independence, drift_since
+from pb_certify.sim.workers import episode_seed, seed_for, start_workers, watching_for_hangs
 
 OUTCOME = np.dtype([("return", float), ("lowest_reward", float), ("cut", bool), ("forbidden", bool)])
 

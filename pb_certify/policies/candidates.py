@@ -10,11 +10,11 @@ from typing import Any
 
 import gymnasium as gym
 
-from pb_certify.deferring import DeferringPolicy
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
-from pb_certify.policies import Policy, StochasticPolicy, read_policy
-from pb_certify.user_policies import checked, import_function
+from pb_certify.policies.saved import Policy, StochasticPolicy, read_policy
+from pb_certify.policies.stochastic import DeferringPolicy
+from pb_certify.policies.user_code import checked, import_function
 
 TABLE_ALONE = "the policy is run as its table alone, which leaves no choice to the logging policy"
 
@@ -61,7 +61,7 @@ class Candidate:
 def find_policy(name: str, onnx_actions: str | None = None, onnx_keys: Sequence[str] = ()) -> Candidate:
     """A run folder, a .pt or .onnx file, or module:function. The two settings are for another library's graph."""
     if name.lower().endswith(".onnx") and (os.path.isfile(name) or ":" not in name):
-        from pb_certify.onnx_policy import read_onnx  # only these files wait for onnxruntime
+        from pb_certify.policies.onnx_file import read_onnx  # only these files wait for onnxruntime
 
         return Candidate(name, *read_onnx(Path(name), onnx_actions, onnx_keys))
     if os.path.exists(name) or ":" not in name:

@@ -13,8 +13,8 @@ from typing import Any
 import gymnasium as gym
 
 from pb_certify.errors import refuse
-from pb_certify.policies import has_mask
-from pb_certify.user_policies import look_here_first
+from pb_certify.policies.saved import has_mask
+from pb_certify.policies.user_code import look_here_first
 
 EnvFn = Callable[..., gym.Env]
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pb_certify.logs.log import Label
-from pb_certify.policies import StochasticPolicy
+from pb_certify.policies.saved import StochasticPolicy
 
 
 class DeferringPolicy(StochasticPolicy):

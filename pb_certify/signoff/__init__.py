@@ -1,0 +1,8 @@
+"""Testing a controller against a plan of requirements."""
+
+
+def cli(words: list[str]) -> int:
+    """`certify.py signoff`, from its words. Returns the exit code."""
+    from pb_certify.signoff.run import cli
+
+    return cli(words)

@@ -45,8 +45,7 @@ HOMES = {
     "tails": "tail_mean_bound weighted_quantile_bound weighted_cvar_bound",
     "logs.given_policy": "certify_logs",
     "logs.saved_policy": "known_labels target_probabilities",
-    "policies.saved": "Policy describe_space flatten Normalize Table ContinuousPolicy DiscretePolicy StochasticPolicy "
-    "read_torch build_space build_deterministic build_policy read_policy load_policy",
+    "policies.saved": "load_policy",
     "commands.main": "main run_command certify_cli",
 }
 HOME_OF = {name: module for module, names in HOMES.items() for name in names.split()}

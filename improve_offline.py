@@ -44,7 +44,7 @@ from pb_certify.logs.learning import (
 )
 from pb_certify.logs.log import Label, Log
 from pb_certify.logs.mistakes import MOST_PAIRS
-from pb_certify.policies.saved import StochasticPolicy
+from pb_certify.policies.stochastic import StochasticPolicy
 
 __all__ = [
     "FEWEST_EPISODES", "FILES", "LEARNING_SHARE", "MOST_PAIRS", "SHRINKAGE", "STEP_SIZES", "Args", "Certificate",

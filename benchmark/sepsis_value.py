@@ -14,8 +14,8 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-import certify
 from benchmark.tabular import TabularProcess
+from pb_certify.policies.saved import read_policy
 
 ENV_ID = "Sepsis/ICU-Sepsis-v2"
 
@@ -46,7 +46,7 @@ def true_value(probabilities: np.ndarray) -> float:
 def saved_probabilities(path: Path) -> np.ndarray:
     saved = torch.load(path / "policy.pt" if path.is_dir() else path, weights_only=True)
     if saved["kind"] == "stochastic":  # learned from logs, which name no environment
-        return sepsis_tables().probabilities_of(certify.read_policy(path)[0])
+        return sepsis_tables().probabilities_of(read_policy(path)[0])
     if saved["env_id"] != ENV_ID or saved["env_kwargs"] or saved["from_env_fn"]:
         raise ValueError(f"it was not trained on the plain {ENV_ID}")
     scores = saved["weights"]["weight"].numpy()

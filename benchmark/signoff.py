@@ -31,7 +31,7 @@ from pb_certify.sequential import Bettor
 from pb_certify.signoff import cli
 from pb_certify.signoff.checks import Check, bettor_for, plan_verdict
 from pb_certify.signoff.plan import Requirement
-from pb_certify.sim.workers import seed_for
+from pb_certify.sim.seeds import seed_for
 
 DELTA = 0.05
 RATES = [0, 0.001, 0.002, 0.003, 0.004, 0.005, 0.006, 0.007, 0.008, 0.012, 0.015, 0.02, 0.03, 0.05, 0.1, 0.2, 0.3, 0.4]

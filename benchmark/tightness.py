@@ -20,6 +20,8 @@ import tyro
 
 import certify
 import pb_sac_discrete as pb_sac
+from pb_certify.policies import Policy
+from pb_certify.policies.saved import read_torch
 from pb_certify.sim.environments import env_factory
 
 
@@ -43,7 +45,7 @@ def statistical_limit(returns: np.ndarray, floor: float, delta: float) -> float:
     return float(max(sampling, (returns.mean() - floor) * math.log(1 / delta) / len(returns)))
 
 
-def numpy_actor(policy: Any, theta: torch.Tensor) -> certify.Policy:
+def numpy_actor(policy: Any, theta: torch.Tensor) -> Policy:
     """SAC's actor for a Box, with the weights `theta`."""
     w1, b1, w2, b2, w3, b3 = (weight.numpy() for weight in pb_sac.as_weights(theta, policy.net).values())
     w3, b3 = w3[: len(policy.low)], b3[: len(policy.low)]  # the other outputs are standard deviations
@@ -72,7 +74,7 @@ def main(args: Args) -> None:
     if not log.is_file():
         certify.refuse(f"{log} does not exist: name the folder of a PB-SAC run with at least one cycle.")
     cycle = json.loads(log.read_text().splitlines()[-1])
-    policy, saved = certify.load_policy(args.run_dir), certify.read_torch(args.run_dir / "posterior.pt")
+    policy, saved = certify.load_policy(args.run_dir), read_torch(args.run_dir / "posterior.pt")
     posterior = [torch.nn.utils.parameters_to_vector(saved[part].values()) for part in ("mean", "std")]
     env = env_factory(cycle["env_id"], cycle["env_kwargs"])()
     play: Any = pb_sac.sample_sepsis if pb_sac.tables_match_step(env) else pb_sac.play_episodes

@@ -12,7 +12,7 @@ import numpy as np
 from helpers import read_json
 
 from pb_certify import signoff
-from pb_certify.sim.workers import seed_for
+from pb_certify.sim.seeds import seed_for
 
 
 class Plant(gym.Env):

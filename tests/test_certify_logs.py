@@ -13,6 +13,7 @@ from helpers import train
 import certify
 from benchmark.offline_coverage import LOGGING, TARGET, ward
 from benchmark.sepsis_value import saved_probabilities, sepsis, sepsis_tables
+from pb_certify.policies.saved import read_policy
 
 HEADER = "episode,step,state,action,reward,behavior_prob,target_prob\n"
 STEPS = ward_steps(100)
@@ -188,7 +189,7 @@ def test_a_sepsis_policy_is_read_with_the_environments_masks():
     folder = train("dqn_baseline", Path("run"), env_id="Sepsis/ICU-Sepsis-v2", total_timesteps=150)
     steps = sepsis_tables().play(sepsis().expert_policy, 300, np.random.default_rng(0))
     log = certify.read_log(save_steps(steps), certify.Options(), ["state", "action"])
-    target = certify.target_probabilities(*certify.read_policy(folder), log, [])
+    target = certify.target_probabilities(*read_policy(folder), log, [])
     assert np.array_equal(target, saved_probabilities(folder)[steps["state"], steps["action"]])
 
 

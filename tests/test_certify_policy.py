@@ -16,6 +16,7 @@ from certify_helpers import FIXTURES, run_fixture, write  # noqa: F401
 from helpers import load, train
 
 import certify
+from pb_certify.policies.spaces import describe_space
 
 REACH, PICK, PAYING = "toy_envs:Reach-v0", "toy_envs:Pick-v0", "certify_agents:Paying-v0"
 FEW = ("--episodes", 60, "--workers", 0)
@@ -124,7 +125,7 @@ def test_bad_settings_are_refused(run, pendulum, words, cause):
 
 
 def test_other_action_bounds_are_refused(run, pendulum):
-    wide = certify.describe_space(gym.spaces.Box(-2, 2, (1,), np.float64))
+    wide = describe_space(gym.spaces.Box(-2, 2, (1,), np.float64))
     assert "the policy's actions are" in run.refusal("policy", edited(pendulum, action_space=wide), *FEW)
 
 

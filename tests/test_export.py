@@ -24,8 +24,9 @@ import certify
 from pb_certify import export
 from pb_certify.export import comparison
 from pb_certify.export import graph as onnx_graph
-from pb_certify.policies import saved as policies
+from pb_certify.policies import networks
 from pb_certify.policies.onnx_file import read_onnx
+from pb_certify.policies.spaces import flatten
 
 RUNS = ROOT / "tests" / "fixtures" / "format1"
 ALONE = """
@@ -84,23 +85,23 @@ def test_every_kind_of_layer_and_space_is_exported(seen, kind):
     torch.manual_seed(0)
     size = gym.spaces.flatdim(seen)
     net = nn.Sequential(
-        policies.Normalize(size), nn.Linear(size, 9), nn.ReLU(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9)
+        networks.Normalize(size), nn.Linear(size, 9), nn.ReLU(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9)
     )
     net.requires_grad_(False)[0].update(0.3 * torch.randn(9, size))
     net[-1].weight *= 9
     if kind in ("tanh", "clip"):
         space = Box(np.array([[0.7, -5], [0, 1]]), np.array([[1.9, 20], [1e4, 2]]), dtype=float)
-        policy = policies.ContinuousPolicy(net, seen, space, kind)
+        policy = networks.ContinuousPolicy(net, seen, space, kind)
     elif kind == "Discrete":
-        policy = policies.DiscretePolicy(net, seen, space := Discrete(9, start=3), True)
+        policy = networks.DiscretePolicy(net, seen, space := Discrete(9, start=3), True)
     else:
         space = MultiDiscrete([[2, 3], [2, 2]], start=[[1, -1], [0, 5]])
-        policy = policies.MultiDiscretePolicy(net, seen, space, True)
+        policy = networks.MultiDiscretePolicy(net, seen, space, True)
     model = onnx_graph.policy_model(policy, "required" if policy.action_mask else "none")
     session, _ = onnxruntime.InferenceSession(model.SerializeToString()), (seen.seed(0), space.seed(0))
     for _ in range(40):
         obs, info = seen.sample(), {}
-        feed = {"obs": np.array([[obs] if isinstance(seen, Discrete) else policies.flatten(seen, obs)])}
+        feed = {"obs": np.array([[obs] if isinstance(seen, Discrete) else flatten(seen, obs)])}
         if policy.action_mask:
             info["action_mask"] = sum(gym.spaces.flatten(space, space.sample()) for _ in range(2)) > 0
             feed["mask"] = info["action_mask"][None]

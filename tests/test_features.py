@@ -14,8 +14,8 @@ from helpers import load
 import certify
 import improve_offline
 from benchmark import offline_features, patients
+from pb_certify.logs.gaps import group_of_rows
 from pb_certify.logs.learning import split_episodes
-from pb_certify.policies.groups import group_of_rows
 
 FEATURES = ("--features", *patients.FEATURES)
 LIMITS = ("--return-min", 0, "--return-max", 1)

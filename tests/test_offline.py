@@ -20,6 +20,7 @@ from benchmark.offline_coverage import LOGGING, as_log, rare_actions, ward
 from benchmark.sepsis_value import saved_probabilities, true_value
 from pb_certify.logs.control import known_ratios, paused_sums
 from pb_certify.logs.learning import split_episodes
+from pb_certify.policies.stochastic import StochasticPolicy
 
 LIMITS = ("--return-min", 0, "--return-max", 1)
 
@@ -128,7 +129,7 @@ def test_a_policy_that_leaves_rare_actions_to_the_logging_policy_says_so(run):
     with pytest.raises(ValueError, match="does not cover"):
         policy(0, {})
     alone = run(*improve(path, "alone"), *LIMITS, "--standalone", code=3)
-    assert not alone["unlisted_share"] and type(certify.load_policy("alone")) is certify.StochasticPolicy
+    assert not alone["unlisted_share"] and type(certify.load_policy("alone")) is StochasticPolicy
 
 
 def test_where_the_rare_actions_are_the_good_ones_the_table_alone_is_certified():

@@ -32,8 +32,7 @@ from pb_certify.logs.models import estimate_behavior
 from pb_certify.logs.page import log_page
 from pb_certify.policies.features import FeaturePolicy
 from pb_certify.policies.groups import conditions_in_words
-from pb_certify.policies.saved import StochasticPolicy
-from pb_certify.policies.stochastic import DeferringPolicy
+from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
 
 FEWEST_EPISODES = 35
 MOST_ACTIONS = 50  # with features, where each action has its own predictions

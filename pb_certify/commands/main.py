@@ -15,7 +15,7 @@ from pb_certify.errors import flag, refuse, tell
 
 # Each subject's module is imported when it is asked for, so that reading a file does not wait for torch.
 MAKERS = {
-    "policy": ("sim.sampling", "certify_policy"),
+    "policy": ("commands.policy", "certify_policy"),
     "returns": ("tables.returns", "certify_returns"),
     "logs": ("logs.given_policy", "certify_logs"),
 }
@@ -61,5 +61,5 @@ def run_command(command: Callable[[Any], int], settings: type) -> NoReturn:
 def certify_cli() -> NoReturn:
     subject, *words = sys.argv[1:] or [""]
     if subject in OWN_COMMANDS:
-        leave_with(lambda: importlib.import_module(f"pb_certify.{subject}").cli(words))
+        leave_with(lambda: importlib.import_module(f"pb_certify.commands.{subject}").cli(words))
     run_command(main, Args)

@@ -1,50 +1,34 @@
-"""`certify.py export`: a saved policy as an ONNX file, which is written only once it acts as the policy does."""
+"""Showing that an exported graph acts as its policy does."""
 
 import contextlib
 import copy
-import dataclasses
 import json
-import os
-import sys
-from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import onnx
-import tyro
 
-from pb_certify.errors import Exit, RunError, explained_failures, refuse, tell
+from pb_certify.errors import RunError, tell
 from pb_certify.export.graph import choice_sizes, policy_model
-from pb_certify.files import FORMAT, file_sha256, write_bytes
+from pb_certify.files import FORMAT
 from pb_certify.policies.candidates import Candidate
 from pb_certify.policies.onnx_file import FACTS_KEY, SAVED_FACTS, open_session
-from pb_certify.policies.saved import StochasticPolicy, flatten, read_policy
+from pb_certify.policies.spaces import flatten
 from pb_certify.sim.playing import play
+from pb_certify.sim.seeds import episode_seed, keeping_random_state
 from pb_certify.sim.simulator import check_fit, choose_simulator, open_env
-from pb_certify.sim.workers import episode_seed, keeping_random_state
 
 SAMPLES, PLAYED_STEPS = 1_000, 1_000
 MASK_KEYS = ("action_mask", "admissible_actions")
 
 
-@dataclasses.dataclass
-class ExportArgs:
-    """Write a trained policy as an ONNX file, from a batch of raw observations to the environment's actions."""
-
-    source: tyro.conf.Positional[str]
-    """a run folder or a policy.pt"""
-    out: str
-    """the .onnx file to write; it must not exist"""
-    env_id: str | None = None
-    """the environment to compare the file and the policy in; needed if it is in a module of yours"""
-
-
-def played_steps(policy: Any, saved: dict[str, Any], args: ExportArgs) -> list[tuple[Any, dict[str, Any]]]:
+def played_steps(candidate: Candidate, env_id: str | None) -> list[tuple[Any, dict[str, Any]]]:
     """What the policy meets in its environment. Nothing, if making that needs a permission that was not given."""
-    if not args.env_id and (saved["from_env_fn"] or ":" in saved["env_id"]):
+    policy, saved = candidate.policy, candidate.saved
+    if not env_id and (saved["from_env_fn"] or ":" in saved["env_id"]):
         return []
-    simulator, steps = choose_simulator(saved, args.env_id, {}), []
+    simulator, steps = choose_simulator(saved, env_id, {}), []
     env, _ = open_env(simulator, masks=saved.get("mask_source") == "method")
     horizon = simulator.horizon(env).steps
 
@@ -53,7 +37,7 @@ def played_steps(policy: Any, saved: dict[str, Any], args: ExportArgs) -> list[t
         return policy(obs, info)
 
     with contextlib.closing(env), keeping_random_state():
-        for difference in check_fit(Candidate(args.source, policy, saved), env, env_named=True):
+        for difference in check_fit(candidate, env, env_named=True):
             tell(f"warning: {difference}.")
         while len(steps) < PLAYED_STEPS:
             play(env, noting, episode_seed(env, 1, "export", len(steps)), min(horizon, PLAYED_STEPS))
@@ -95,9 +79,10 @@ def compare_actions(model: bytes, policy: Any, observations: list[Any], masks: n
     return largest
 
 
-def verified_model(policy: Any, saved: dict[str, Any], args: ExportArgs) -> tuple[onnx.ModelProto, str, str]:
+def verified_model(candidate: Candidate, env_id: str | None) -> tuple[onnx.ModelProto, str, str]:
     """The model, its kind of mask input, and a sentence on how it compares with the policy."""
-    steps, seen = played_steps(policy, saved, args), policy.observation_space
+    policy, saved = candidate.policy, candidate.saved
+    steps, seen = played_steps(candidate, env_id), policy.observation_space
     model = policy_model(policy, mask := mask_input(policy, steps))
     facts = {name: saved.get(name) for name in SAVED_FACTS} | dict(format=FORMAT, exported_from=saved["sha256"])
     onnx.helper.set_model_props(model, {FACTS_KEY: json.dumps(facts)})
@@ -120,34 +105,3 @@ def verified_model(policy: Any, saved: dict[str, Any], args: ExportArgs) -> tupl
     within = f", to within {gap:.1e} of their range" if isinstance(policy.action_space, gym.spaces.Box) else ""
     where = f"{len(steps):,} of them from the environment" if steps else "none from the environment (see --env-id)"
     return model, mask, f"It gives the policy's actions{within}, on {len(observations):,} observations, {where}."
-
-
-def signature(value: onnx.ValueInfoProto) -> str:
-    tensor = value.type.tensor_type
-    sizes = ", ".join(str(size.dim_value or "batch") for size in tensor.shape.dim)
-    return f"{value.name}, {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} [{sizes}]"
-
-
-def cli(words: list[str]) -> int:
-    args = tyro.cli(ExportArgs, args=words, prog="certify.py export")
-    path = Path(args.out)
-    if path.suffix != ".onnx":
-        refuse(f"--out must name a file that ends in .onnx, not {args.out!r}.")
-    if os.path.lexists(path):
-        refuse(f"{path} exists, and a sign-off may rest on it: choose another --out, or remove it.")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        refuse(f"--out can't write in the folder {path.parent}: create it, or choose another.")
-    policy, saved = read_policy(args.source)
-    if isinstance(policy, StochasticPolicy) or saved["kind"] != "deterministic":
-        refuse(f"{args.source} draws its actions at random. Only the training scripts' policies can be exported.")
-    with explained_failures(), contextlib.redirect_stdout(sys.stderr):  # the user's code may print
-        model, mask, comparison = verified_model(policy, saved, args)
-    try:
-        write_bytes(path, model.SerializeToString())
-    except OSError as error:
-        raise Exit(1, f"can't write {path}: {error.strerror}.") from None
-    print(f"Wrote {path}, with the SHA-256 {file_sha256(path)}.\n{comparison}")
-    print(f"Input: {'; '.join(map(signature, model.graph.input))}. Output: {signature(model.graph.output[0])}.")
-    if mask == "optional":
-        print("The mask may be left out, and then every action is allowed. If the environment has masks, feed them.")
-    return 0

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import nn
 
-from pb_certify.policies.saved import Normalize, Table
+from pb_certify.policies.networks import Normalize, Table
 
 OPSET, IR_VERSION = 17, 8  # old enough for the runtimes of 2022
 

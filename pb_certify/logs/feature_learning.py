@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
-from pb_certify.logs.features import category_of
+from pb_certify.logs.gaps import group_of_rows, never_given
 from pb_certify.logs.importance import effective_size
 from pb_certify.logs.learning import STEP_SIZES, Learned, pair_sums, tilted
 from pb_certify.logs.log import Log
 from pb_certify.logs.models import Design, estimate_behavior, fit_outcomes, folds_of, in_chunks, thinned
-from pb_certify.policies.groups import Criterion, Group, group_of_rows, never_given
+from pb_certify.policies.groups import Criterion, Group, category_of
 
 LEAVES = (2, 3, 4, 6, 8, 12, 16)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from pb_certify.policies.groups import category_of
 from pb_certify.tables.sheet import MISSING, Sheet, is_number
 
 FEATURE = "feature:"  # before a feature's name, among a log's columns
@@ -16,12 +17,6 @@ ROLE_FAULTS = {
     "reward": "the outcome itself",
     "action": "the action itself",
 }
-
-
-def category_of(value: Any) -> str:
-    """A category without its letter case and spacing; "" for a missing one."""
-    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
-    return "" if value is None or MISSING.fullmatch(text) else text
 
 
 class FeatureReader:

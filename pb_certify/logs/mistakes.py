@@ -10,8 +10,8 @@ import scipy.special
 from pb_certify.certificate.signs import REPEATS, centred_ranks, repeats_beyond_chance
 from pb_certify.errors import refuse
 from pb_certify.logs.features import FEATURE
+from pb_certify.logs.gaps import gaps_in_words
 from pb_certify.logs.log import Log
-from pb_certify.policies.groups import gaps_in_words
 
 MOST_PAIRS = 10_000_000  # of a state and an action
 EXACT = 1e-6  # probabilities that agree this well count as equal

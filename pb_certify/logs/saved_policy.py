@@ -8,10 +8,11 @@ import numpy as np
 
 from pb_certify.errors import refuse
 from pb_certify.logs.estimate import Target
-from pb_certify.logs.features import FEATURE, category_of
+from pb_certify.logs.features import FEATURE
+from pb_certify.logs.gaps import group_of_rows
 from pb_certify.logs.log import Label, Log
-from pb_certify.policies.groups import group_of_rows
-from pb_certify.policies.saved import StochasticPolicy
+from pb_certify.policies.groups import category_of
+from pb_certify.policies.stochastic import StochasticPolicy
 from pb_certify.sim.environments import env_factory
 
 

@@ -12,8 +12,9 @@ import gymnasium as gym
 
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
-from pb_certify.policies.saved import Policy, StochasticPolicy, read_policy
-from pb_certify.policies.stochastic import DeferringPolicy
+from pb_certify.policies import Policy
+from pb_certify.policies.saved import read_policy
+from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
 from pb_certify.policies.user_code import checked, import_function
 
 TABLE_ALONE = "the policy is run as its table alone, which leaves no choice to the logging policy"

@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.logs.features import category_of
-from pb_certify.logs.log import Label
-from pb_certify.policies.groups import Categories, Criterion, Group, group_of
-from pb_certify.policies.saved import StochasticPolicy, build_policy
-from pb_certify.policies.stochastic import DeferringPolicy
+from pb_certify.policies import Label
+from pb_certify.policies.groups import Categories, Criterion, Group, category_of, group_of
+from pb_certify.policies.stochastic import StochasticPolicy
 
 
 class FeaturePolicy(StochasticPolicy):
@@ -48,11 +46,8 @@ class FeaturePolicy(StochasticPolicy):
         return values
 
 
-def build(saved: dict[str, Any]) -> StochasticPolicy:
-    """A policy from logs that is more than a table, if it still answers as it did when it was saved."""
-    if saved.get("defers"):
-        plain = build_policy(saved | {"defers": False})
-        return DeferringPolicy(plain.states, plain.actions, plain.probabilities)
+def build_feature_policy(saved: dict[str, Any]) -> FeaturePolicy:
+    """The policy in a policy.pt, if it still answers as it did when it was saved."""
     groups = [[Criterion(**condition) for condition in group] for group in saved["groups"]]
     table = saved["weights"]["probabilities"].numpy()
     if table.shape != (len(groups), len(saved["actions"])) or (table < 0).any() or not np.allclose(table.sum(1), 1):

@@ -16,7 +16,9 @@ import torch
 
 from pb_certify.errors import refuse
 from pb_certify.files import FORMAT, file_sha256
-from pb_certify.policies.saved import DiscretePolicy, PolicyFault, build_space, flatten
+from pb_certify.policies import PolicyFault
+from pb_certify.policies.networks import DiscretePolicy
+from pb_certify.policies.spaces import build_space, flatten
 
 FACTS_KEY = "pb_sac"  # in the model's metadata: what policy.pt says of the spaces and the environment, as JSON
 SAVED_FACTS = """observation_space action_space env_id env_kwargs max_episode_steps default_limit wrappers from_env_fn

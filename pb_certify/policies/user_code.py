@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.errors import RunError
-from pb_certify.policies.saved import Policy, PolicyFault
+from pb_certify.policies import Policy, PolicyFault
 
 
 def look_here_first() -> None:

@@ -11,15 +11,16 @@ from typing import Any
 import gymnasium as gym
 
 from pb_certify.errors import RunError
+from pb_certify.policies import Policy
 from pb_certify.policies.candidates import Candidate
-from pb_certify.policies.saved import Policy
 from pb_certify.signoff.measures import Outcome, is_unclear, total_of
 from pb_certify.signoff.plan import Measure
 from pb_certify.sim.environments import EnvFn
 from pb_certify.sim.playing import play, with_final_info
+from pb_certify.sim.seeds import episode_seed
 from pb_certify.sim.simulator import Horizon
 from pb_certify.sim.trials import Transcript
-from pb_certify.sim.workers import Job, Workers, episode_seed, like_a_worker
+from pb_certify.sim.workers import Job, Workers, like_a_worker
 
 SIX_VALUES = (
     "the environment's step returns six values, as Safety-Gymnasium's does. Register it inside "

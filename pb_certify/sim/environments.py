@@ -13,7 +13,7 @@ from typing import Any
 import gymnasium as gym
 
 from pb_certify.errors import refuse
-from pb_certify.policies.saved import has_mask
+from pb_certify.policies.spaces import has_mask
 from pb_certify.policies.user_code import look_here_first
 
 EnvFn = Callable[..., gym.Env]

@@ -3,17 +3,15 @@
 import contextlib
 import dataclasses
 import math
-import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from pb_certify.errors import RunError
-from pb_certify.policies.saved import Policy
-from pb_certify.sim.workers import seed_for
+from pb_certify.policies import Policy
+from pb_certify.sim.seeds import seed_global_generators
 
 FLOATS = frozenset([float, np.float64, np.float32])
 
@@ -77,14 +75,6 @@ class Referee:
             cure = f"give one for each of the {self.sizes.sum()} choices of {self.space}, or call it something else"
             raise RunError(f"the action mask has {flags.size} flags: {cure}")
         return not flags[self.firsts + np.ravel(action)].all()
-
-
-def seed_global_generators(seed: int) -> None:
-    """A policy or environment that draws from them then plays an episode alike in any worker, and two workers never
-    draw the same numbers."""
-    random.seed(seed_for(str(seed), "random"))
-    np.random.seed(divmod(seed_for(str(seed), "numpy"), 2**32))
-    torch.default_generator.manual_seed(seed_for(str(seed), "torch"))
 
 
 def play(env: gym.Env, policy: Policy, seed: int, horizon: int, keys: Sequence[str] = ()) -> Episode:

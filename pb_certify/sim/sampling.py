@@ -1,35 +1,21 @@
-"""A certificate from new episodes of a policy."""
+"""The episodes of a certificate, between the trials that show faults."""
 
 import contextlib
 import functools
-import json
-import sys
-import traceback
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from pb_certify.bounds import below_floor, fault_in, pilot_size
-from pb_certify.certificate.wording import Certificate, add_bounds, blank_certificate, conclude, warn
-from pb_certify.commands.options import FLOOR_FLAGS, Args, declared_floor, require_tail_episodes
-from pb_certify.errors import RunError, explained_failures, refuse, require_memory, tell
-from pb_certify.policies.candidates import Candidate, find_policy
-from pb_certify.policies.saved import PolicyFault
-from pb_certify.sim.environments import EnvFn, published_reward_min, wrapper_names
+from pb_certify.policies.candidates import Candidate
+from pb_certify.sim.environments import EnvFn
+from pb_certify.sim.hangs import watching_for_hangs
 from pb_certify.sim.playing import play
-from pb_certify.sim.questions import ASSUMPTIONS, Doubt, Question, as_flag, assumptions_behind, refuse_open
-from pb_certify.sim.simulator import (
-    Horizon,
-    check_fit,
-    choose_simulator,
-    doubts_from_training,
-    open_env,
-    questions_about,
-    trained_alike,
-)
+from pb_certify.sim.questions import Doubt
+from pb_certify.sim.seeds import episode_seed, seed_for
+from pb_certify.sim.simulator import Horizon
 from pb_certify.sim.trials import ONE_SCENARIO, Transcript, check_independence, drift_since
-from pb_certify.sim.workers import episode_seed, seed_for, start_workers, watching_for_hangs
+from pb_certify.sim.workers import start_workers
 
 OUTCOME = np.dtype([("return", float), ("lowest_reward", float), ("cut", bool), ("forbidden", bool)])
 
@@ -64,110 +50,3 @@ def gather_episodes(
         fault = f"the policy took an action that the mask forbids in {episodes:,} episodes"
         doubts.append(Doubt("allow_forbidden_actions", fault, "Make it keep to the mask"))
     return outcomes, doubts
-
-
-def broken_floor(
-    certificate: Certificate, saved: dict[str, Any], reward_min: float | None, outcomes: np.ndarray
-) -> list[str]:
-    """What disproves a declared floor, other than the returns of these episodes."""
-    faults, trained, paid = [], saved.get("lowest_return"), outcomes["lowest_reward"]
-    if reward_min is not None and below_floor(paid, min(reward_min, 0)):
-        cure = "a floor must come from the reward's definition"
-        faults.append(f"a step paid {paid.min():.8g}, below --reward-min; {cure}")
-    if certificate["floor_source"] == "declared" and trained is not None and trained_alike(saved, certificate):
-        fault = fault_in(np.array([trained]), certificate["floor"])
-        faults += [f"in training, {fault}"] if fault else []
-    return faults
-
-
-def clip_by_pilot(certificate: Certificate, pilot: np.ndarray, counted: np.ndarray) -> list[str]:
-    """With no floor, guess none: bound a clipped mean. Nobody asked for that, so it must hide no counted episode."""
-    clip = max(min(0.0, 2 * float(pilot.min())), -sys.float_info.max)
-    certificate.update(floor=clip, floor_source="clipped", clip_below=clip)
-    if not below_floor(counted, clip):
-        return []
-    return [f"an episode returned {counted.min():.8g}, below the clip that stands in for a floor; {FLOOR_FLAGS}"]
-
-
-def withhold(certificate: Certificate, faults: list[str], doubts: list[Doubt]) -> None:
-    """A fault forbids the bounds that need a floor, and a doubt all of them."""
-    reasons = [*filter(None, [certificate["withheld"]]), *faults, *(doubt.text(as_flag) for doubt in doubts)]
-    if reasons:
-        certificate.update(withheld=". Also, ".join(reasons), lower_bound=None, method=None, below_clip=None)
-        certificate["cvar"]["lower_bound"] = None
-    if faults or doubts:
-        del certificate["notes"][1:]
-    if doubts:
-        certificate["quantile"]["lower_bound"] = None
-
-
-def read_kwargs(given: Any) -> dict[str, Any]:
-    try:
-        kwargs = {**json.loads(given if isinstance(given, str) else json.dumps(given))}
-        json.dumps(kwargs, allow_nan=False)
-    except (TypeError, ValueError):
-        refuse(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {given}.""")
-    return kwargs
-
-
-@explained_failures()
-def certify_policy(args: Args) -> Certificate:
-    candidate = find_policy(args.source, args.onnx_actions, args.onnx_keys)
-    saved, assumed = candidate.saved, [key for key in ASSUMPTIONS if getattr(args, key, False)]
-    if not (args.env_id or "env_id" in saved):
-        refuse(f"{args.source} names no environment, so it needs --env-id.")
-    if (args.onnx_actions == "unit" or args.onnx_keys) and not candidate.is_foreign_graph:
-        refuse("--onnx-actions and --onnx-keys are for another library's .onnx file: leave them out.")
-    simulator = choose_simulator(saved, args.env_id, read_kwargs(args.env_kwargs), args.max_episode_steps)
-    env, make_env = open_env(simulator, masks=not saved or saved.get("mask_source") == "method")
-    horizon, differences = simulator.horizon(env), check_fit(candidate, env, bool(args.env_id))
-    if horizon.source == "default":
-        tell("note: the environment has no TimeLimit, so it gets 1,000 steps; --max-episode-steps sets another.")
-    count = args.episodes or (20_000 if isinstance(env.observation_space, gym.spaces.Discrete) else 1_000)
-    require_memory(128 * count, "The certificate", "lower --episodes")
-    require_tail_episodes(args, count)
-    terms, reading = candidate.terms_in(env)
-    certificate = blank_certificate(
-        args, "policy", declared_floor(args, horizon.steps), source=args.source, env_id=simulator.env_id,
-        env_kwargs=simulator.kwargs, horizon=horizon.steps, seed=1 if args.seed is None else args.seed,
-        wrappers=wrapper_names(env), **candidate.origin(), **reading,
-    )  # fmt: skip
-    for difference in differences:
-        warn(certificate, difference)
-    if certificate["floor"] is None and (published := published_reward_min(env)) is not None:
-        certificate.update(floor=min(0.0, published) * horizon.steps, floor_source="environment")
-
-    judging, declared = args.threshold is not None, certificate["floor_source"] == "declared"
-    doubts = doubts_from_training(saved, certificate, certificate["floor"]) if declared else []
-    unsettled: list[Question | Doubt] = [*questions_about(candidate, env), *horizon.questions() * judging, *doubts]
-    texts = [each.text(as_flag) for each in unsettled if each.key not in assumed]
-    refuse_open(texts + [f"--threshold needs a floor: {FLOOR_FLAGS}."] * (judging and certificate["floor"] is None))
-
-    processes, total = 0 if args.assume_independent else args.workers, pilot_size(count) + count
-    try:
-        outcomes, seen = gather_episodes(candidate, env, make_env, horizon, certificate["seed"], total, processes)
-    except PolicyFault as error:
-        refuse(f"{error}.")
-    except RunError as error:
-        raise SystemExit(f"error: no certificate, because an episode failed: {error}") from None
-    except Exception:  # the environment's own fault, which its traceback helps to find
-        raise SystemExit(f"error: no certificate, because an episode failed: {traceback.format_exc()}") from None
-    pilot, counted, doubts = outcomes["return"][:-count], outcomes["return"][-count:], doubts + seen
-    faults = broken_floor(certificate, saved, args.reward_min, outcomes)
-    if certificate["floor"] is None:
-        faults += clip_by_pilot(certificate, pilot, counted)
-    if cut := np.count_nonzero(outcomes["cut"]):
-        fault = f"{horizon.name} cut {cut:,} episodes short; set --max-episode-steps"
-        faults += [fault] * judging
-        warn(certificate, fault)
-    if ONE_SCENARIO in doubts and not (judging or args.one_scenario):  # only a verdict waits for the flag
-        assumed.append(ONE_SCENARIO.key)
-    certificate["assumptions"] += terms + assumptions_behind(doubts, assumed)
-    add_bounds(certificate, pilot, counted, counted)
-    withhold(certificate, faults, [doubt for doubt in doubts if doubt.key not in assumed])
-    if certificate["withheld"]:  # the statement then names no assumption
-        certificate["notes"] += [f"In these episodes, {term}." for term in terms]
-    conditions = f" with {json.dumps(simulator.kwargs)}" if simulator.kwargs else ""
-    about = f"this policy on {simulator.env_id}{conditions} (up to {horizon.steps:,} steps, undiscounted)"
-    conclude(certificate, about)
-    return certificate

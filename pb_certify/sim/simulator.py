@@ -13,7 +13,8 @@ import numpy as np
 from pb_certify.bounds import below_floor
 from pb_certify.errors import refuse
 from pb_certify.policies.candidates import Candidate
-from pb_certify.policies.saved import StochasticPolicy, build_space, describe_space
+from pb_certify.policies.spaces import build_space, describe_space
+from pb_certify.policies.stochastic import StochasticPolicy
 from pb_certify.sim.environments import (
     EnvFn,
     adapted,

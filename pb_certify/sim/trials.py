@@ -16,7 +16,8 @@ import numpy as np
 from pb_certify.errors import refuse
 from pb_certify.sim.environments import EnvFn, wrappers
 from pb_certify.sim.questions import Doubt
-from pb_certify.sim.workers import Workers, keeping_random_state, like_a_worker
+from pb_certify.sim.seeds import keeping_random_state
+from pb_certify.sim.workers import Workers, like_a_worker
 
 Trial = Callable[[gym.Env, int], bytes]  # plays the trial with that number, and gives its transcript
 ONE_SCENARIO = Doubt(

@@ -2,30 +2,26 @@
 
 import collections
 import contextlib
-import hashlib
 import math
 import multiprocessing
 import os
-import random
-import select
 import signal
-import socket
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent import futures
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 import torch
 from joblib.externals import loky
 from tqdm import tqdm
 
 from pb_certify.errors import RunError, refuse
 from pb_certify.sim.environments import EnvFn
+from pb_certify.sim.hangs import watching_for_hangs
+from pb_certify.sim.seeds import keeping_random_state
 
 Job = Callable[[Any, Any], Any]  # takes an environment, and the numbers of episodes or the like
 own_env: Any = None  # in a worker
@@ -33,32 +29,6 @@ own_env: Any = None  # in a worker
 
 def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def seed_for(*key: int | str) -> int:
-    """A 63-bit seed from (run seed, purpose, cycle or attempt, episode), so that no two purposes share an episode."""
-    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()) >> 1
-
-
-def episode_seed(env: gym.Env, *key: Any) -> int:
-    """`seed_for`, or 31 bits where the environment takes no more. Those are counted out, or some would coincide."""
-    if "short_seeds" not in vars(env.unwrapped):
-        return seed_for(*key)
-    *series, number = key
-    seed = (seed_for(*series) + (number if isinstance(number, int) else seed_for(number)) * 0x9E3779B1) % 2**29
-    return {"cycle": 1, "final": 2, "certify": 3}.get(key[1], 0) << 29 | seed ^ seed >> 15
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """Whatever happens inside takes nothing from the global generators."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 @contextlib.contextmanager
@@ -71,40 +41,6 @@ def like_a_worker() -> Iterator[None]:
             yield
     finally:
         torch.set_num_threads(threads)
-
-
-PATIENCE = 60.0  # seconds in one call of the environment before that counts as a hang
-
-
-@contextlib.contextmanager
-def watching_for_hangs() -> Iterator[None]:
-    """Name a `step` or `reset` that does not return, and let a signal end the process even while C code hangs."""
-    watched, (ours, theirs) = threading.get_ident(), socket.socketpair()
-    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-
-    def watch() -> None:
-        call, since, told, number = None, 0.0, False, 0
-        while (news := ours.recv(1) if select.select([ours], [], [], 1)[0] else b"") != b"\0":
-            number = news[0] if news and news[0] in (signal.SIGINT, signal.SIGTERM) else number
-            stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[watched]) if frame not in callers]
-            outermost = next((frame for frame in stack[::-1] if frame.f_code.co_name in ("step", "reset")), None)
-            if outermost is None or outermost is not call:
-                call, since, told = outermost, time.monotonic(), False
-            elif (waited := time.monotonic() - since) > (PATIENCE / 4 if number else math.inf if told else PATIENCE):
-                place = f"line {stack[0].f_lineno} of {stack[0].f_code.co_filename}, in process {os.getpid()}"
-                text = f"warning: the environment's {call.f_code.co_name} has hung for {waited:.0f} s at {place}.\n"
-                told = bool(os.write(2, text.encode()))
-                if number:
-                    os._exit(128 + number)
-
-    with ours, theirs, contextlib.ExitStack() as stack:
-        theirs.setblocking(False)
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(theirs.fileno()))
-        (thread := threading.Thread(target=watch, daemon=True)).start()
-        stack.callback(thread.join)
-        stack.callback(theirs.send, b"\0")
-        yield
 
 
 def prepare_worker(parent: int) -> None:

@@ -1,0 +1,62 @@
+"""`certify.py export`: a saved policy as an ONNX file, which is written only once it acts as the policy does."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from pathlib import Path
+
+import onnx
+import tyro
+
+from pb_certify.errors import Exit, explained_failures, refuse
+from pb_certify.export.comparison import (
+    verified_model,
+)
+from pb_certify.files import file_sha256, write_bytes
+from pb_certify.policies.candidates import Candidate
+from pb_certify.policies.saved import read_policy
+from pb_certify.policies.stochastic import StochasticPolicy
+
+
+@dataclasses.dataclass
+class ExportArgs:
+    """Write a trained policy as an ONNX file, from a batch of raw observations to the environment's actions."""
+
+    source: tyro.conf.Positional[str]
+    """a run folder or a policy.pt"""
+    out: str
+    """the .onnx file to write; it must not exist"""
+    env_id: str | None = None
+    """the environment to compare the file and the policy in; needed if it is in a module of yours"""
+
+
+def signature(value: onnx.ValueInfoProto) -> str:
+    tensor = value.type.tensor_type
+    sizes = ", ".join(str(size.dim_value or "batch") for size in tensor.shape.dim)
+    return f"{value.name}, {onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)} [{sizes}]"
+
+
+def cli(words: list[str]) -> int:
+    args = tyro.cli(ExportArgs, args=words, prog="certify.py export")
+    path = Path(args.out)
+    if path.suffix != ".onnx":
+        refuse(f"--out must name a file that ends in .onnx, not {args.out!r}.")
+    if os.path.lexists(path):
+        refuse(f"{path} exists, and a sign-off may rest on it: choose another --out, or remove it.")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        refuse(f"--out can't write in the folder {path.parent}: create it, or choose another.")
+    policy, saved = read_policy(args.source)
+    if isinstance(policy, StochasticPolicy) or saved["kind"] != "deterministic":
+        refuse(f"{args.source} draws its actions at random. Only the training scripts' policies can be exported.")
+    with explained_failures(), contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+        model, mask, comparison = verified_model(Candidate(args.source, policy, saved), args.env_id)
+    try:
+        write_bytes(path, model.SerializeToString())
+    except OSError as error:
+        raise Exit(1, f"can't write {path}: {error.strerror}.") from None
+    print(f"Wrote {path}, with the SHA-256 {file_sha256(path)}.\n{comparison}")
+    print(f"Input: {'; '.join(map(signature, model.graph.input))}. Output: {signature(model.graph.output[0])}.")
+    if mask == "optional":
+        print("The mask may be left out, and then every action is allowed. If the environment has masks, feed them.")
+    return 0

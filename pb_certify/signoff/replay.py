@@ -1,0 +1,28 @@
+"""Playing one episode of a sign-off again, step by step."""
+
+import contextlib
+from typing import Any
+
+from pb_certify.signoff.conditions import Condition, find_players
+from pb_certify.signoff.episodes import StepLog
+from pb_certify.signoff.plan import Plan
+from pb_certify.signoff.table import column_names
+from pb_certify.sim.questions import refuse_open
+from pb_certify.sim.workers import like_a_worker
+
+
+def replay_episode(plan: Plan, name: str, number: int) -> tuple[list[dict[str, Any]], list[str]]:
+    """One episode of that condition, for the policy and each baseline: its totals, and its steps as lines of text."""
+    players, lines, played = find_players(plan), [], []
+    condition = Condition(plan, name, players)
+    refuse_open(condition.unsettled)
+    with contextlib.closing(condition.make_env()) as env, like_a_worker():
+        for candidate in (player.candidate for player in players.values()):
+            log = StepLog(env, condition.course.keys)
+            outcome = condition.course.outcome(log, candidate.acting_in(env), "signoff", number)
+            totals = {name: outcome.totals[measure] for measure, name in column_names(plan).items()}
+            played.append(dict(policy=candidate.name, seed=outcome.seed, length=outcome.length, totals=totals))
+            lines.append(f"{candidate.name}, episode {number} in {name}, seed {outcome.seed}")
+            lines += log.lines
+            lines.append(", ".join(f"{key} {total!r}" for key, total in totals.items()) + "\n")
+    return played, lines

@@ -1,0 +1,47 @@
+"""What a policy's episodes say of the floor, and taking back the bounds that they speak against."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from pb_certify.bounds import below_floor, fault_in
+from pb_certify.certificate.wording import Certificate
+from pb_certify.sim.questions import Doubt, as_flag
+from pb_certify.sim.simulator import trained_alike
+
+
+def broken_floor(
+    certificate: Certificate, saved: dict[str, Any], reward_min: float | None, outcomes: np.ndarray
+) -> list[str]:
+    """What disproves a declared floor, other than the returns of these episodes."""
+    faults, trained, paid = [], saved.get("lowest_return"), outcomes["lowest_reward"]
+    if reward_min is not None and below_floor(paid, min(reward_min, 0)):
+        cure = "a floor must come from the reward's definition"
+        faults.append(f"a step paid {paid.min():.8g}, below --reward-min; {cure}")
+    if certificate["floor_source"] == "declared" and trained is not None and trained_alike(saved, certificate):
+        fault = fault_in(np.array([trained]), certificate["floor"])
+        faults += [f"in training, {fault}"] if fault else []
+    return faults
+
+
+def clip_by_pilot(certificate: Certificate, pilot: np.ndarray, counted: np.ndarray) -> list[str]:
+    """With no floor, guess none: bound a clipped mean. Nobody asked for that, so it must hide no counted episode."""
+    clip = max(min(0.0, 2 * float(pilot.min())), -sys.float_info.max)
+    certificate.update(floor=clip, floor_source="clipped", clip_below=clip)
+    if not below_floor(counted, clip):
+        return []
+    cure = "give a floor, by --return-min or --reward-min, or choose the clip with --clip-below"
+    return [f"an episode returned {counted.min():.8g}, below the clip that stands in for a floor; {cure}"]
+
+
+def withhold(certificate: Certificate, faults: list[str], doubts: list[Doubt]) -> None:
+    """A fault forbids the bounds that need a floor, and a doubt all of them."""
+    reasons = [*filter(None, [certificate["withheld"]]), *faults, *(doubt.text(as_flag) for doubt in doubts)]
+    if reasons:
+        certificate.update(withheld=". Also, ".join(reasons), lower_bound=None, method=None, below_clip=None)
+        certificate["cvar"]["lower_bound"] = None
+    if faults or doubts:
+        del certificate["notes"][1:]
+    if doubts:
+        certificate["quantile"]["lower_bound"] = None

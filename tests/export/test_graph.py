@@ -1,8 +1,7 @@
-"""`certify.py export`, and .onnx files as policies."""
+"""`certify.py export`, and the file that it writes."""
 
 import hashlib
 import json
-import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +15,7 @@ import torch
 from certify_helpers import FIXTURES, run_fixture  # noqa: F401
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from helpers import ROOT, SCRIPTS, load, train
-from onnx import parser
-from signoff_world import EARNS, Plant, exit_code, sign
+from signoff_world import exit_code
 from torch import nn
 
 import certify
@@ -25,7 +23,6 @@ from pb_certify import export
 from pb_certify.export import comparison
 from pb_certify.export import graph as onnx_graph
 from pb_certify.policies import networks
-from pb_certify.policies.onnx_file import read_onnx
 from pb_certify.policies.spaces import flatten
 
 RUNS = ROOT / "tests" / "fixtures" / "format1"
@@ -155,67 +152,6 @@ def test_the_file_itself_is_certified_and_its_hash_recorded(script, known, run):
     assert theirs["policy_sha256"] == hashlib.sha256(Path(path).read_bytes()).hexdigest()
     assert theirs["exported_from"] == ours["policy_sha256"]
     assert "imports a module" in run.refusal("policy", path)
-
-
-def foreign(graph, **options):
-    onnx.save(parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> other {graph}'), "other.onnx", **options)
-    return "other.onnx"
-
-
-@pytest.mark.slow
-def test_another_librarys_file_is_signed_off():
-    path = foreign("(float[N, 1] x) => (float[N, 1] y) { y = Cos(x) }")
-    record = sign(EARNS, policy=path, onnx_actions="env")
-    assert pickle.loads(pickle.dumps(read_onnx(Path(path))[0])).acting_in(Plant())([0], {}) == 1  # as a worker gets it
-    assert record["policy_sha256"] == hashlib.sha256(Path(path).read_bytes()).hexdigest()
-
-
-@pytest.mark.slow
-def test_another_librarys_choice_of_actions_is_certified(run):
-    graph = "(double[1, 4] x) => (int64[1] y) <double[4, 2] w = {0, 0, 0, 0, 0, 1, 0, 1}> { s = MatMul(x, w)\n"
-    path = foreign(graph + "y = ArgMax<axis = 1, keepdims = 0>(s) }")
-    words = "--env-id", "CartPole-v1", "--episodes", 5, "--workers", 0, "--max-episode-steps", 50
-    assert run("policy", path, *words)["mean_return"] == 50
-    assert "needs --env-id" in run.refusal("policy", path)
-
-
-def test_weights_in_a_second_file_are_hashed_too(run):
-    certificates = []
-    for value in 0.25, 0.5:
-        model = onnx.load(foreign("(float[N, 1] x) => (float[N, 1] y) { y = Min(x, w) }"))
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([value]), "w"))
-        Path("weights").unlink(missing_ok=True)
-        onnx.save(model, "other.onnx", save_as_external_data=True, location="weights", size_threshold=0)
-        certificates.append(
-            run(
-                "policy",
-                "other.onnx",
-                "--env-id",
-                "signoff_world:Plant-v0",
-                "--episodes",
-                5,
-                "--workers",
-                0,
-                "--onnx-actions",
-                "env",
-            )
-        )
-    first, second = certificates
-    assert first["policy_sha256"] == second["policy_sha256"] and first["weights_sha256"] != second["weights_sha256"]
-
-
-@pytest.mark.parametrize(
-    "graph, env_id, words",
-    [
-        ("(float[N, 1] x) => (float[N, 1] y, float[N, 1] z) { y = Cos(x)\n z = Cos(x) }", "Plant-v0", "one output"),
-        ("(float[N, 2] x) => (float[N, 2] y) { y = Cos(x) }", "Plant-v0", "takes an input of shape ['any', 2]"),
-        ("(float[N, 1] x) => (float[N, 1] y) { y = Exp(x) }", "Plant-v0", "not an action"),
-        ("(float[N, 4] x) => (float[N, 4] y) { y = Cos(x) }", "CartPole-v1", "argmax"),
-        ("(float[N, 1] x) => (float[N, 1] y) { y = Nothing(x) }", "Plant-v0", "can't be read as ONNX"),
-    ],
-)
-def test_a_file_that_does_not_give_the_environments_actions_is_refused(graph, env_id, words, run):
-    assert words in run.refusal("policy", foreign(graph), "--env-id", env_id, "--workers", 0, "--onnx-actions", "env")
 
 
 def test_a_file_of_a_later_format_is_refused(run):

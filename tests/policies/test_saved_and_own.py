@@ -218,3 +218,11 @@ def test_the_sample_of_a_learned_policy_runs_on_sepsis_with_the_published_floor(
 def test_a_worker_whose_environment_differs_is_refused(run):
     words = function("dice", "certify_agents:Drawn-v0")
     assert "a worker's environment is not the same" in run.refusal(*words, "--workers", 1)
+
+
+@pytest.mark.slow
+def test_a_policy_that_defers_needs_the_logging_action_and_a_simulator_tests_its_table_alone(run):
+    torch.save(load(FIXTURES / "policy.pt") | {"defers": True}, "policy.pt")
+    with pytest.raises(ValueError, match="logging_action"):
+        certify.load_policy("policy.pt")(0, {})
+    assert "its table alone" in run("policy", "policy.pt", "--env-id", "Sepsis/ICU-Sepsis-v2", *FEW)["statement"]

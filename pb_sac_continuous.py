@@ -225,6 +225,10 @@ class Args:
     """the share of training episodes that act with one widened draw from the posterior; 0.5 for sparse rewards"""
     clip_below: float | None = None
     """certify the mean of max(return, this value), which needs no floor"""
+    assume_independent: bool = False
+    """give a bound although one seed gave two different episodes; the statement says so"""
+    one_scenario: bool = False
+    """give a verdict although all episodes are the same; the statement says so"""
     norm_obs: Auto[bool] = AUTO
     """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
     shrink_rewards: Auto[bool] = AUTO
@@ -757,6 +761,7 @@ class PacBayesState(TypedDict):
     pending: list[Cycle]
     attempts: list[int]  # the steps at which a final certificate was begun
     certificate: dict[str, Any] | None  # the last of those
+    broken: NotRequired[str]  # how an episode of this run proved its floor false
 
 
 class PacBayes:
@@ -1017,6 +1022,7 @@ class Claim:
     assumptions: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     withheld: str | None = None  # why there can be no bound on the mean
+    in_doubt: bool = False  # nor on the quantile
 
     @classmethod
     def of(cls, facts: dict[str, Any]) -> Self:
@@ -1038,8 +1044,15 @@ class Certifier:
             fingerprint, policy=frozen(policy), seed=args.seed, horizon=args.max_episode_steps
         )
         self.workers, self.doubts = tried_workers(args, env, make_env, self.trial)
+        if gives_masks(env) and not getattr(args, "action_mask", True):
+            self.doubts.append(IGNORES_MASKS)
+        elif unread := unread_masks(env.reset(seed=0)[1]):
+            self.doubts += [f"info[{unread[0]!r}] forbids nothing"] * hasattr(args, "action_mask")
+        if args.threshold is not None and (fault := not_taken_on(args, self.doubts)):
+            self.workers.close()
+            refuse(f"{fault}.")
 
-    def floor(self, claim: Claim, lowest_reward: float) -> tuple[float, str]:
+    def floor(self, claim: Claim, lowest_in_pilot: float) -> tuple[float, str]:
         """The least that an episode can return, and how that is known."""
         args, whole = self.args, claim.cycle is None  # a limit on returns says nothing about a cycle's short episodes
         declared = [] if args.reward_min is None else [return_floor(args.reward_min, claim.gamma, claim.horizon)]
@@ -1050,24 +1063,36 @@ class Certifier:
             return max(declared), "declared"
         if self.published_min is not None:
             return return_floor(self.published_min, claim.gamma, claim.horizon), "environment"
-        return return_floor(lowest_reward, claim.gamma, claim.horizon), "observed"
+        return min(0.0, 2 * lowest_in_pilot), "clipped"
 
     def certify(
         self, claim: Claim, rewards: np.ndarray, lengths: np.ndarray, counted: int, low: float
     ) -> dict[str, Any]:
         """The certificate for a pilot and `counted` episodes. `low` is the lowest training reward before them."""
         args, state = self.args, self.state
-        before_counted = min(low, state["test_low"], float(rewards[: lengths[:-counted].sum()].min()))
-        claim.floor, claim.floor_source = self.floor(claim, before_counted)
-        state["test_low"] = min(before_counted, float(rewards.min()))
-        state["test_high"] = max(state["test_high"], float(rewards.max()))
         returns = discounted_returns(rewards, lengths, claim.gamma)
+        claim.floor, claim.floor_source = self.floor(claim, float(returns[:-counted].min()))
+        state["test_low"] = min(low, state["test_low"], float(rewards.min()))
+        state["test_high"] = max(state["test_high"], float(rewards.max()))
         add_circumstances(claim, self, returns)
+        whole = discounted_returns(rewards, lengths, 1.0)[
+            (lengths < claim.horizon) | (claim.horizon == args.max_episode_steps)
+        ]
         if args.reward_min is not None and below_floor(np.array(state["test_low"]), min(args.reward_min, 0)):
-            claim.warnings.append(f"a step paid {state['test_low']:.8g}, below --reward-min")
-            if claim.cycle or claim.floor != args.return_min:  # the floor rests on it
-                claim.withheld = claim.withheld or f"{claim.warnings[-1]}; {TRUE_FLOOR}"
+            state.setdefault("broken", f"a step paid {state['test_low']:.8g}, below --reward-min")
+        if args.return_min is not None and len(whole) and below_floor(whole, args.return_min):
+            state.setdefault(
+                "broken", f"an episode returned {whole.min():.8g}, below the floor of {args.return_min:.8g}"
+            )
+        if "broken" in state:
+            claim.withheld = claim.withheld or f"{state['broken']}; {TRUE_FLOOR}"
+        if claim.floor_source == "clipped" and (claim.cycle or args.clip_below is None) and returns.min() < claim.floor:
+            fault = f"an episode returned {returns.min():.8g}, below a clip that nobody asked for"
+            claim.withheld = claim.withheld or f"{fault}; give --reward-min, --return-min or --clip-below"
         return certificate_of(claim, returns[:-counted], returns[-counted:])
+
+    def reward_too_low(self) -> bool:
+        return self.args.reward_min is not None and self.state["low"] < min(self.args.reward_min, 0)
 
     def certify_file(self, path: Path, run: "Run", delta: float) -> dict[str, Any]:
         """The number to deploy on: the saved file, on new episodes of full length, undiscounted."""
@@ -1085,9 +1110,9 @@ class Certifier:
             claim.withheld = claim.warnings[-1] if args.threshold is not None else None
         worst, step = run.worst_episode
         floor, source = self.floor(claim, 0)
-        if source == "declared" and below_floor(np.array(worst), floor):
-            episode = f"the training episode that ended at step {step:,}"
-            claim.withheld = f"{episode} returned {worst:.8g}, below the floor of {floor:.8g}; {TRUE_FLOOR}"
+        if source == "declared" and below_floor(np.array(worst), floor) and not self.reward_too_low():
+            episode = f"the episode that ended at step {step:,}"
+            self.state.setdefault("broken", f"{episode} returned {worst:.8g}, below the floor of {floor:.8g}")
         final = self.certify(claim, rewards, lengths, args.cert_episodes, self.state["low"])
         run.log(prefixed("final", final_metrics(final)))
         return final
@@ -1102,6 +1127,7 @@ def certificate_of(claim: Claim, pilot: np.ndarray, returns: np.ndarray) -> dict
         lowest = min(pilot.min(), returns.min())
         withheld = f"an episode returned {lowest:.8g}, below the floor of {claim.floor:.8g}; {TRUE_FLOOR}"
     share = 1 - clopper_pearson(len(returns) - below, len(returns), claim.delta)
+    tail = None if claim.in_doubt else quantile_bound(returns, 0.05, claim.delta)
     passed = not withheld and bound is not None and claim.threshold is not None and bound >= claim.threshold
     return in_words(dataclasses.asdict(claim) | {
         "episodes": len(returns),
@@ -1112,7 +1138,7 @@ def certificate_of(claim: Claim, pilot: np.ndarray, returns: np.ndarray) -> dict
         "withheld": withheld,
         "clip_below": None if clip == -math.inf else clip,
         "below_clip": None if clip == -math.inf else {"episodes": below, "upper_bound": share},
-        "quantile": {"level": 0.05, "lower_bound": quantile_bound(returns, 0.05, claim.delta)},
+        "quantile": {"level": 0.05, "lower_bound": tail},
         "verdict": None if claim.threshold is None else "PASS" if passed else "NOT SHOWN",
     })  # fmt: skip
 
@@ -1905,8 +1931,8 @@ def tried_workers(args: Args, env: gym.Env, make_env: EnvFn, trial: Callable) ->
             workers.play_alone()
             workers.env, workers.spare = env, [other]
             say("note: test episodes are played in the training environment, between its episodes, with no workers.")
-        for doubt in set(doubts) - {ONE_SCENARIO}:
-            print(f"warning: the certificates have to assume that {doubt}.", file=sys.stderr)
+        if args.threshold is None and (fault := not_taken_on(args, doubts)):
+            print(f"warning: this run will give no bound: {fault}.", file=sys.stderr)
         stack.pop_all()
     return workers, doubts
 
@@ -1943,12 +1969,30 @@ def add_circumstances(claim: Claim, certifier: Certifier, returns: np.ndarray) -
     claim.env_id, claim.env_kwargs, claim.seed = args.env_id, args.env_kwargs, args.seed
     claim.from_env_fn, claim.wrappers = args.from_env_fn, wrapper_names(workers.env)
     claim.assumptions += doubts_afterwards(None if claim.cycle else workers, certifier.trial, certifier.doubts, returns)
-    claim.warnings += [f"the certificate has to assume that {doubt}" for doubt in claim.assumptions]
-    claim.warnings += doubts_about_delta(args.delta)
+    if fault := not_taken_on(args, claim.assumptions):
+        claim.withheld, claim.in_doubt = fault, True
 
 
-def doubts_about_delta(delta: float) -> list[str]:
-    return [f"--delta {delta} is the chance that a certificate is wrong; 0.05 gives 95% confidence"] * (delta >= 0.5)
+IGNORES_MASKS = "the policy may play actions that the environment forbids (as its masks were ignored)"
+
+
+def gives_masks(env: gym.Env) -> bool:
+    info = env.reset(seed=0)[1]
+    in_info = bool(info.keys() & {"action_mask", "admissible_actions"} or unread_masks(info))
+    return in_info or has_mask(env.observation_space) or env.has_wrapper_attr("action_masks")
+
+
+def not_taken_on(args: Args, doubts: list[str]) -> str | None:
+    """The doubts that no flag has taken on, each with its flag."""
+    cures = []
+    for doubt in doubts:
+        if doubt == ONE_SCENARIO:
+            cures += [f"--one-scenario, that {doubt}"] * (args.threshold is not None and not args.one_scenario)
+        elif doubt.startswith("info["):
+            cures += [f"--no-action-mask, that {doubt}"]
+        elif doubt != IGNORES_MASKS and not args.assume_independent:
+            cures += [f"--assume-independent, that {doubt}"]
+    return f"only you can assume, by {'; and by '.join(cures)}" if cures else None
 
 
 def looks_good_enough(returns: list[float], certifier: Certifier) -> bool:
@@ -1981,7 +2025,6 @@ def in_words(facts: dict[str, Any]) -> dict[str, Any]:
         source = {
             "declared": "as you declared",
             "environment": "as the environment's tables show",
-            "observed": "a guess from the lowest reward seen so far, which nothing guarantees",
         }[facts["floor_source"]]
         assumptions.insert(0, f"no episode can return less than {round_down(floor)} ({source})")
     if facts["delta_of_all"]:
@@ -2000,6 +2043,7 @@ def in_words(facts: dict[str, Any]) -> dict[str, Any]:
     kept = {
         name: value
         for name, value in facts.items()
+        if name != "in_doubt"
         if value is not None or name not in ("cycle", "attempt", "delta_of_all")
     }
     made = dict(
@@ -2168,7 +2212,7 @@ def check_pac_bayes(args: Args) -> None:
     require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
     require(args, "pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "pb_init_std", lambda x: x > 0, "above 0")
-    require(args, "delta", lambda x: 0 < x < 1, "between 0 and 1 (0.05 gives 95% confidence)")
+    require(args, "delta", lambda x: 0 < x < 0.5, "between 0 and 0.5 (0.05 gives 95% confidence)")
     require(args, "reward_min return_min clip_below threshold", math.isfinite, "a finite number")
     if args.stop_when_certified and args.threshold is None:
         refuse("--stop-when-certified needs a --threshold to reach.")
@@ -2176,11 +2220,14 @@ def check_pac_bayes(args: Args) -> None:
         require(args, "threshold", lambda x: x > (args.clip_below or 0), "above --clip-below, which any policy reaches")
         if (args.reward_min, args.return_min) != (None, None):
             refuse("--clip-below takes the place of a floor: give it, or --return-min and --reward-min, and not both.")
-    for doubt in doubts_about_delta(args.delta):
-        print(f"warning: {doubt}.", file=sys.stderr)
     steps = args.pb_trajectories * min(args.pb_horizon, args.max_episode_steps)
     require_memory(32 * steps, "A cycle", "lower --pb-trajectories or --pb-horizon")
     require_memory(64 * args.cert_episodes, "The final certificate", "lower --cert-episodes")
+
+
+def unread_masks(info: dict[str, Any]) -> list[str]:
+    found = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
+    return [] if info.keys() & {"action_mask", "admissible_actions"} else found
 
 
 def check_spaces(env: gym.Env) -> None:
@@ -2192,8 +2239,7 @@ def check_spaces(env: gym.Env) -> None:
         cure = "gymnasium.wrappers.TransformAction can offer such a Box, and round its actions"
         refuse(f"the actions {space} must be floats with finite bounds: {cure}.")
     (obs, info), cure = env.reset(seed=0), "Correct its observation_space, or what it returns."
-    unread = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
-    if unread and not info.keys() & {"action_mask", "admissible_actions"}:
+    if unread := unread_masks(info):
         advice = 'have a wrapper copy it to "admissible_actions" (a list of actions) or "action_mask" (a flag for each)'
         print(f"warning: info[{unread[0]!r}] is not read. If it limits the actions, {advice}.", file=sys.stderr)
     space = env.observation_space
@@ -2248,7 +2294,7 @@ def settings_of(args: Args) -> dict[str, Any]:
 RELEASED: dict[str, Any] = dict(
     default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
     final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
-    pb_explore=0.0,
+    pb_explore=0.0, assume_independent=False, one_scenario=False,
 )  # fmt: skip
 
 
@@ -2336,6 +2382,8 @@ def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
         defaults |= DEFAULTS.get(row, {})
     if getattr(args, "alpha", None) is not None:
         defaults["alpha_decay"] = 1  # the user's alpha stays as given
+    if preset == "paper" and getattr(args, "threshold", None) is not None and getattr(args, "action_mask", 0) is None:
+        refuse("--preset paper ignores masks: for a verdict, give --action-mask or --no-action-mask.")
     if args.eval_frequency == 0:
         defaults["final_policy"] = "last"
     if getattr(args, "stop_when_certified", False):
@@ -2792,6 +2840,7 @@ def evaluate(run: "Run") -> None:
             run.step,
             [sum(play(env, policy, seed, args.max_episode_steps)) for seed in seeds],
         )
+    run.worst_episode = min(run.worst_episode, (min(tests["returns"]), run.step))
     run.log({"eval/mean_return": (mean := float(np.mean(tests["returns"])))})
     if mean >= tests["best_return"]:
         tests["best_step"], tests["best_return"], tests["best_weights"] = run.step, mean, policy.net.state_dict()

@@ -1050,6 +1050,11 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def unread_masks(info: dict[str, Any]) -> list[str]:
+    found = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
+    return [] if info.keys() & {"action_mask", "admissible_actions"} else found
+
+
 def check_spaces(env: gym.Env) -> None:
     describe_space(env.observation_space)
     space = env.action_space
@@ -1059,8 +1064,7 @@ def check_spaces(env: gym.Env) -> None:
         cure = "gymnasium.wrappers.TransformAction can offer such a Box, and round its actions"
         refuse(f"the actions {space} must be floats with finite bounds: {cure}.")
     (obs, info), cure = env.reset(seed=0), "Correct its observation_space, or what it returns."
-    unread = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
-    if unread and not info.keys() & {"action_mask", "admissible_actions"}:
+    if unread := unread_masks(info):
         advice = 'have a wrapper copy it to "admissible_actions" (a list of actions) or "action_mask" (a flag for each)'
         print(f"warning: info[{unread[0]!r}] is not read. If it limits the actions, {advice}.", file=sys.stderr)
     space = env.observation_space
@@ -1205,6 +1209,8 @@ def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
         defaults |= DEFAULTS.get(row, {})
     if getattr(args, "alpha", None) is not None:
         defaults["alpha_decay"] = 1  # the user's alpha stays as given
+    if preset == "paper" and getattr(args, "threshold", None) is not None and getattr(args, "action_mask", 0) is None:
+        refuse("--preset paper ignores masks: for a verdict, give --action-mask or --no-action-mask.")
     if args.eval_frequency == 0:
         defaults["final_policy"] = "last"
     if getattr(args, "stop_when_certified", False):
@@ -1661,6 +1667,7 @@ def evaluate(run: "Run") -> None:
             run.step,
             [sum(play(env, policy, seed, args.max_episode_steps)) for seed in seeds],
         )
+    run.worst_episode = min(run.worst_episode, (min(tests["returns"]), run.step))
     run.log({"eval/mean_return": (mean := float(np.mean(tests["returns"])))})
     if mean >= tests["best_return"]:
         tests["best_step"], tests["best_return"], tests["best_weights"] = run.step, mean, policy.net.state_dict()

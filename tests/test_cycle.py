@@ -134,7 +134,7 @@ def test_the_final_certificate_is_about_the_saved_file_over_whole_undiscounted_e
     assert expected.items() <= certificate.items()
     assert 18.5 < certificate["lower_bound"] <= 20 * 0.05 ** (1 / 60)
     assert column(tmp_path, "final/lower_bound") == [certificate["lower_bound"]]
-    assert certificate["statement"] in capsys.readouterr().out and "nothing guarantees" in certificate["statement"]
+    assert certificate["statement"] in capsys.readouterr().out and "max(return, 0)" in certificate["statement"]
     assert load(tmp_path / "posterior.pt")["mean"].keys() == load(tmp_path / "policy.pt")["weights"].keys()
 
 
@@ -144,8 +144,8 @@ def test_the_final_certificate_is_about_the_saved_file_over_whole_undiscounted_e
     [
         (dict(reward_min=-1, threshold=15), 0, "PASS", -20, (-8, "declared")),
         (dict(reward_min=-1, return_min=-3, threshold=19.99), 3, "NOT SHOWN", -3, (-8, "declared")),
-        (dict(return_min=10, threshold=15), 0, "PASS", 10, (0, "observed")),
-        (dict(return_min=21, threshold=15), 3, "NOT SHOWN", 21, (0, "observed")),
+        (dict(return_min=10, threshold=15), 0, "PASS", 10, (0, "clipped")),
+        (dict(return_min=21, threshold=15), 3, "NOT SHOWN", 21, (0, "clipped")),
     ],
 )
 def test_floors_verdicts_and_exit_codes(changes, code, verdict, floor, cycle_floor, tmp_path):
@@ -156,6 +156,7 @@ def test_floors_verdicts_and_exit_codes(changes, code, verdict, floor, cycle_flo
         gamma=1.0,
         code=code,
         total_timesteps=160,
+        one_scenario=True,
         **changes,
     )
     final, cycle = read_json(tmp_path / "certificate.json"), rows(tmp_path, "certificates.jsonl")[0]
@@ -164,7 +165,7 @@ def test_floors_verdicts_and_exit_codes(changes, code, verdict, floor, cycle_flo
     assert (final["lower_bound"] is None) == ("returned 20, below the floor" in final["statement"]) == (floor > 20)
 
 
-def test_the_observed_floor_ignores_the_counted_episodes(tmp_path):
+def test_the_clip_ignores_the_counted_episodes(tmp_path):
     unlucky = pb.seed_for(1, "final", 1, 50)
 
     class Trap(Constant):
@@ -236,12 +237,12 @@ def test_r_is_the_width_of_the_rewards_or_the_papers_largest_reward(rule, expect
 
 
 @pytest.mark.slow
-def test_a_wrapper_that_carries_state_is_named_as_an_assumption(tmp_path, capsys):
+def test_a_wrapper_that_carries_state_is_named_as_an_assumption(tmp_path):
     train(
         "pb_sac_continuous",
         tmp_path,
         lambda: gym.wrappers.NormalizeObservation(gym.make("toy_envs:Reach-v0")),
         pb_update_freq=0,
+        assume_independent=True,
     )
     assert "one seed gave two different episodes" in read_json(tmp_path / "certificate.json")["statement"]
-    assert "by the environment" in capsys.readouterr().err

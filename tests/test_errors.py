@@ -60,7 +60,7 @@ def with_spaces(**attributes):
     )
     + cases(
         PB_SAC,
-        (dict(delta=0), "--delta must be between 0 and 1"),
+        (dict(delta=0), "--delta must be between 0 and 0.5"),
         (dict(delta=95), "(0.05 gives 95% confidence)"),
         (dict(pb_trajectories=0), "--pb-trajectories must be at least 1"),
         (dict(threshold=1), "--threshold needs a floor"),

@@ -63,7 +63,7 @@ def test_the_tables_are_not_used_where_step_would_differ(tmp_path):
     small = dict(total_timesteps=100, pb_update_freq=100, pb_trajectories=50, cert_episodes=5, pb_workers=0)
     assert call("pb_sac_discrete", env_fn, run_dir=str(tmp_path), **small) == 0
     (cycle,) = rows(tmp_path, "certificates.jsonl")
-    assert cycle["mean_return"] < 0 and cycle["floor_source"] == "observed"
+    assert cycle["mean_return"] < 0 and cycle["floor_source"] == "clipped"
 
 
 @pytest.mark.slow

@@ -174,6 +174,14 @@ class Slow(Oven):
         Path(f"{os.getpid()}.closed").touch()
 
 
+class Large(Oven):
+    """Holds 400 MB, and takes its time to load."""
+
+    def __init__(self):
+        self.model = np.ones(50_000_000)
+        time.sleep(1.1)
+
+
 for world in Oven, RareLoaf, *Oven.__subclasses__():
     gym.register(f"{world.__name__}-v0", world, max_episode_steps=world.steps, disable_env_checker=True)
 gym.register("Ageless-v0", Ageing, disable_env_checker=True)

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pb_certify.errors import RunError, require_memory
+from pb_certify.errors import RunError
 from pb_certify.policies.spaces import flatten, has_mask
 
 
 class Normalize(nn.Module):
-    """Standardises by running statistics. They are buffers, so they are saved with the policy and stay fixed in use."""
+    """Standardises by the statistics that training saved."""
 
     mean: Tensor
     var: Tensor
@@ -24,12 +24,6 @@ class Normalize(nn.Module):
         for name, value in dict(mean=torch.zeros(size), var=torch.ones(size), count=torch.tensor(0)).items():
             self.register_buffer(name, value)
 
-    def update(self, x: Tensor) -> None:
-        self.count += len(x)
-        share, shift = len(x) / self.count, x.mean(0) - self.mean
-        self.var += share * (x.var(0, correction=0) - self.var + (1 - share) * shift**2)
-        self.mean += share * shift
-
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
 
@@ -37,15 +31,9 @@ class Normalize(nn.Module):
 class Table(nn.Module):
     """One row of values for each state."""
 
-    def __init__(self, env: gym.Env, value: float = 0.0) -> None:
+    def __init__(self, states: int, actions: int) -> None:
         super().__init__()
-        shape = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
-        cure = "give the observations as a Box of features"  # counting Adam's state, targets and checkpoints
-        require_memory(128 * math.prod(shape), f"Learning a table of {shape[0]:,} by {shape[1]:,}", cure)
-        self.weight = nn.Parameter(torch.full(shape, float(value)))
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self.weight.index_select(0, states)
+        self.weight = nn.Parameter(torch.empty(states, actions))
 
 
 class ContinuousPolicy:

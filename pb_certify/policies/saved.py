@@ -37,26 +37,24 @@ def read_torch(path: Path) -> dict[str, Any]:
 
 
 def build_deterministic(saved: dict[str, Any]) -> ContinuousPolicy | DiscretePolicy:
-    spaces: gym.Env = gym.Env()
-    spaces.observation_space = build_space(saved["observation_space"])
-    spaces.action_space = build_space(saved["action_space"])
+    seen, actions = build_space(saved["observation_space"]), build_space(saved["action_space"])
     weights = saved["weights"]
     builders: dict[str, Callable[[int], nn.Module]] = {
         "Linear": lambda i: nn.utils.skip_init(nn.Linear, *reversed(weights[f"{i}.weight"].shape)),
         "Normalize": lambda i: Normalize(len(weights[f"{i}.mean"])),
         "ReLU": lambda i: nn.ReLU(),
         "Tanh": lambda i: nn.Tanh(),
-        "Table": lambda i: Table(spaces),
+        "Table": lambda i: Table(gym.spaces.flatdim(seen), gym.spaces.flatdim(actions)),
     }
     if unknown := set(saved["layers"]) - set(builders):
         raise ValueError(f"it has layers that this script does not build: {', '.join(sorted(unknown))}")
     layers = [builders[name](i) for i, name in enumerate(saved["layers"])]
     net = layers[0] if saved["layers"] == ["Table"] else nn.Sequential(*layers)
     net.requires_grad_(False).load_state_dict(weights)
-    if isinstance(spaces.action_space, gym.spaces.Box):
-        return ContinuousPolicy(net, spaces.observation_space, spaces.action_space, saved["scaling"])
-    kind = DiscretePolicy if isinstance(spaces.action_space, gym.spaces.Discrete) else MultiDiscretePolicy
-    policy = kind(net, spaces.observation_space, spaces.action_space, saved["action_mask"])
+    if isinstance(actions, gym.spaces.Box):
+        return ContinuousPolicy(net, seen, actions, saved["scaling"])
+    kind = DiscretePolicy if isinstance(actions, gym.spaces.Discrete) else MultiDiscretePolicy
+    policy = kind(net, seen, actions, saved["action_mask"])
     policy.mask_source = saved.get("mask_source", "info")
     return policy
 

@@ -25,6 +25,7 @@ from pb_certify.sim.seeds import keeping_random_state
 
 Job = Callable[[Any, Any], Any]  # takes an environment, and the numbers of episodes or the like
 own_env: Any = None  # in a worker
+for_life = contextlib.ExitStack()  # a worker never leaves it
 
 
 def allowed_cores() -> int:
@@ -53,18 +54,19 @@ def prepare_worker(parent: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
+    loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf  # or a worker that grows by 300 MB is replaced
     sys.stdout = sys.stderr  # nothing may mix with the result
 
 
 def open_own_env(make_env: EnvFn) -> None:
     global own_env
+    for_life.enter_context(watching_for_hangs())
     own_env = make_env()
 
 
 def work(job: Job, argument: Any) -> Any:
     try:
-        with watching_for_hangs():
-            return job(own_env, argument)
+        return job(own_env, argument)
     except SystemExit:
         raise RunError("the environment called exit() in a worker") from None
 

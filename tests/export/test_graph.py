@@ -84,7 +84,7 @@ def test_every_kind_of_layer_and_space_is_exported(seen, kind):
     net = nn.Sequential(
         networks.Normalize(size), nn.Linear(size, 9), nn.ReLU(), nn.Linear(9, 9), nn.Tanh(), nn.Linear(9, 9)
     )
-    net.requires_grad_(False)[0].update(0.3 * torch.randn(9, size))
+    net.requires_grad_(False)[0].var, net[0].mean = torch.var_mean(0.3 * torch.randn(9, size), 0)
     net[-1].weight *= 9
     if kind in ("tanh", "clip"):
         space = Box(np.array([[0.7, -5], [0, 1]]), np.array([[1.9, 20], [1e4, 2]]), dtype=float)

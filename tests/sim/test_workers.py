@@ -26,6 +26,10 @@ def test_a_worker_that_dies_is_a_failure_and_no_wait(run, form):
     assert "a worker died" in run.errors and time.monotonic() - start < 19
 
 
+def test_a_large_simulator_is_not_taken_for_a_leak(run):
+    assert run(*command("Large", 40))["episodes"] == 40
+
+
 def test_a_worker_closes_its_environment(run):
     run(*command("Slow", 40))
     (worker,) = {path.stem for path in Path().glob("*.pid")} - {str(os.getpid())}

@@ -13,7 +13,7 @@ from pb_certify.errors import RunError
 from pb_certify.policies import Policy
 from pb_certify.sim.seeds import seed_global_generators
 
-FLOATS = frozenset([float, np.float64, np.float32])
+PLAIN = frozenset([float, np.float64, np.float32, bool, np.bool_, np.int64])  # the usual types, which are read quickly
 
 
 @dataclasses.dataclass
@@ -29,7 +29,9 @@ class Episode:
 def one_number(value: Any, key: str | None = None) -> float:
     """A reward, or the value of a key of info. NaN compares as false with any limit, and NumPy turns a masked value
     into 0, so either would count as safe."""
-    if type(value) in FLOATS and math.isfinite(value):
+    if type(value) in PLAIN and math.isfinite(value):
+        return float(value)
+    if type(value) is int and abs(value) < 1e300:
         return float(value)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
         number = value.item() if isinstance(value, np.ndarray | np.generic) else value

@@ -183,7 +183,8 @@ def undecided_signoff(policy: str, env_id: str, measures: list[str], episodes: i
     """The record and the seconds of a sign-off in this process, whose checks stay open for all its episodes."""
     plan = f'policy = "benchmark.signoff:{policy}"\nenv_id = "{env_id}"\nmax_episodes = {episodes}\n'
     plan += "".join(
-        f'[[require]]\nkind = "mean"\nof = "{of}"\nat_least = 0\nmin = -1e12\nmax = 1e12\n' for of in measures
+        f'[[require]]\nkind = "mean"\nof = "{of}"\nover = "sum"\nat_least = 0\nmin = -1e12\nmax = 1e12\n'
+        for of in measures
     )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "plan.toml").write_text(plan)

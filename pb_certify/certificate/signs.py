@@ -1,9 +1,14 @@
-"""Signs, in the numbers alone, that a file's episodes are not independent draws in no particular order."""
+"""Signs, in the numbers alone, that a file's episodes are not independent draws in no particular order.
+
+Chance can give each of them. Together they must stay below 1 in 200 honest files: benchmark/honest_files.py counts them.
+"""
 
 import math
 
 import numpy as np
 import scipy.special
+
+MANY_VALUES = 20  # that no training curve puts exactly in order
 
 
 def centred_ranks(values: np.ndarray) -> np.ndarray:
@@ -18,16 +23,40 @@ def is_sorted(values: np.ndarray) -> bool:
     return bool(rises != falls)
 
 
-def drift(values: np.ndarray) -> float:
-    """Spearman's correlation with the order, in standard deviations of what chance gives."""
-    return float(centred_ranks(values) @ centred_ranks(np.arange(len(values))) * math.sqrt(len(values) - 1))
+def was_sorted(values: np.ndarray) -> bool:
+    """Zeros and then ones may be a policy that learned, but many values in exact order were put so."""
+    return is_sorted(values) and np.count_nonzero(values[1:] != values[:-1]) + 1 >= MANY_VALUES
 
 
-def follows_order(values: np.ndarray) -> bool:
+def drift(values: np.ndarray, level: float) -> int:
+    """1 or -1 if Spearman's correlation with the order is beyond what chance gives at this level, and otherwise 0."""
+    count = len(values)
+    places = np.arange(count) - (count - 1) / 2
+    deviations = centred_ranks(values) @ places / (np.linalg.norm(places) or 1) * math.sqrt(count - 1)
+    return int(np.sign(deviations)) if abs(deviations) > -scipy.special.ndtri(level / 2) else 0
+
+
+def log_choices(n: np.ndarray | int, k: np.ndarray | int) -> np.ndarray:
+    return scipy.special.gammaln(n + 1) - scipy.special.gammaln(k + 1) - scipy.special.gammaln(n - k + 1)
+
+
+def comes_in_runs(values: np.ndarray, level: float) -> bool:
+    """Whether high values follow high ones. Wald and Wolfowitz's test, summed exactly, since rare outcomes are far
+    from normal."""
+    median, count = np.sort(values)[len(values) // 2], len(values)
+    high = min(values > median, values >= median, key=lambda side: abs(side.sum() - count / 2))
+    highs, runs = int(high.sum()), np.arange(1, np.count_nonzero(high[1:] & ~high[:-1]) + high[0] + 1)
+    if not 0 < highs < count:
+        return False
+    chances = log_choices(highs - 1, runs - 1) + log_choices(count - highs + 1, runs) - log_choices(count, highs)
+    return bool(np.exp(chances).sum() < level)
+
+
+def follows_order(values: np.ndarray, level: float) -> bool:
     """Whether the values were sorted, wholly or within groups, or drift."""
-    ranks = centred_ranks(values)
-    neighbours = ranks[1:] @ ranks[:-1] * math.sqrt(len(values))
-    return is_sorted(values) or max(abs(drift(values)), neighbours) > 4
+    orders = math.lgamma(len(values) + 1) - scipy.special.gammaln(np.unique(values, return_counts=True)[1] + 1).sum()
+    in_order = is_sorted(values) and orders > math.log(6 / level)
+    return in_order or bool(drift(values, level / 3)) or comes_in_runs(values, level / 3)
 
 
 def repeats_beyond_chance(contents: np.ndarray) -> bool:
@@ -37,17 +66,27 @@ def repeats_beyond_chance(contents: np.ndarray) -> bool:
     for copies in 2, 3, 5:
         # However likely a content is, its count is a multiple at most half of the time.
         multiples = int((counts % copies == 0).sum())
-        if multiples and scipy.special.bdtrc(multiples - 1, len(counts), 0.5) < 2e-4:
+        if multiples and scipy.special.bdtrc(multiples - 1, len(counts), 0.5) < 1e-4:
             return True
         if len(contents) % copies == 0 and np.array_equal(contents, np.roll(contents, len(contents) // copies)):
             alike = np.square(counts / len(contents)).sum()  # the chance that two episodes match
             if alike ** (len(contents) / 2) < 1e-6:
                 return True
+    # A few scenarios, each played k times. A count is a multiple of k with a chance of about 0.5 / sqrt(k) at most.
+    if (copies := int(np.gcd.reduce(counts))) > 1 and (0.7 / math.sqrt(copies)) ** (len(counts) - 1) < 1e-5:
+        return True
     # Chance keeps twice^2 below 1.5 once thrice (Cauchy-Schwarz), which a few pasted rows among unique ones do not.
     limit = scipy.special.gammaincinv
     return bool(twice and limit(twice, 1e-3) ** 2 > 1.5 * limit(once + 1, 0.999) * limit(thrice + 1, 0.999))
 
 
-REPEATS = (
-    "episodes repeat more often than chance explains; if some were copied, the bounds are too high: keep each once"
-)
+def outcome_in_every_row(rewards: np.ndarray, lengths: np.ndarray) -> bool:
+    """Whether rewards differ between episodes, and next to never within one."""
+    starts = lengths.cumsum() - lengths
+    lowest, highest = np.minimum.reduceat(rewards, starts), np.maximum.reduceat(rewards, starts)
+    alike = (lowest == highest) & (lengths > 1)
+    if not alike.any():
+        return False
+    values, counts = np.unique(lowest[alike], return_counts=True)
+    others = alike & (lowest != values[counts.argmax()])  # than the commonest, which may be a sparse reward's 0
+    return bool((lengths[others] - 1).sum() >= 8 and (lowest != highest).sum() <= others.sum() / 10)

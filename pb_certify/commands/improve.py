@@ -17,17 +17,21 @@ import tyro
 
 from pb_certify.certificate.wording import Certificate
 from pb_certify.commands.main import run_command
-from pb_certify.commands.options import Options, check_options, require_tail_episodes
+from pb_certify.commands.options import Options
+from pb_certify.certificate.claim import check_claim, require_tail_episodes
 from pb_certify.commands.output import check_out, deliver
 from pb_certify.errors import refuse, tell
 from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
 from pb_certify.logs.control import control_variate, known_ratios
 from pb_certify.logs.estimate import Target, doubly_robust
-from pb_certify.logs.features import FEATURE
-from pb_certify.logs.importance import log_certificate, log_floor
+from pb_certify.logs.log import FEATURE
+from pb_certify.logs.importance import log_certificate
+from pb_certify.logs.settings import LogSettings, check_log_settings
 from pb_certify.logs.learning import LEARNING_SHARE, Learned, learn_table, split_episodes
-from pb_certify.logs.log import Label, Log, read_log
-from pb_certify.logs.mistakes import MOST_PAIRS, check_and_mend, log_signature
+from pb_certify.logs.log import Label, Log
+from pb_certify.logs.reading import read_log
+from pb_certify.logs.mistakes import check_and_mend, log_signature
+from pb_certify.logs.probabilities import MOST_PAIRS
 from pb_certify.logs.models import estimate_behavior
 from pb_certify.logs.page import log_page
 from pb_certify.policies.features import FeaturePolicy
@@ -50,14 +54,16 @@ class Args(Options):
     _: dataclasses.KW_ONLY
     standalone: bool = False
     """certify a table that never leaves a choice to the logging policy; needs more episodes where actions are rare"""
+    assume_random_seed: bool = False
+    """--seed is one that an earlier run drew, although the episodes' ids follow their content"""
 
 
-def learn_policy(log: Log, taught: np.ndarray, args: Options) -> tuple[StochasticPolicy, Learned]:
+def learn_policy(log: Log, taught: np.ndarray, args: LogSettings) -> tuple[StochasticPolicy, Learned]:
     actions = log.labels["action"]
     if log.features:
         from pb_certify.logs.feature_learning import learn_groups  # scikit-learn takes a second to import
 
-        learned, groups = learn_groups(log, taught, with_values=args.return_max is not None and not args.estimating)
+        learned, groups = learn_groups(log, taught, with_values=args.ceiling is not None and not args.estimating)
         names, categories = [key.removeprefix(FEATURE) for key in log.features], [*map(log.labels.get, log.features)]
         return FeaturePolicy(names, categories, groups, actions, learned.table), learned
     learned = learn_table(log, taught, may_defer=not (args.estimating or getattr(args, "standalone", False)))
@@ -78,19 +84,19 @@ def describe_groups(policy: FeaturePolicy, log: Log, group: np.ndarray) -> list[
     return described
 
 
-def improve(log: Log, args: Options) -> tuple[StochasticPolicy, Certificate, np.ndarray]:
+def improve(log: Log, args: LogSettings) -> tuple[StochasticPolicy, Certificate, np.ndarray]:
     """The policy, its certificate, and how often the learning part visited each state or group."""
     taught, tested, seed = split_episodes(log, args.seed)
     policy, learned = learn_policy(log, taught, args)
     target = Target(learned.table[learned.state, log.columns["action"]], learned.table, learned.state)
-    floor, control, scores, assumptions, unlisted = log_floor(args), None, None, [], 0.0
+    floor, control, scores, assumptions, unlisted = args.floor, None, None, [], 0.0
     if args.estimating:
         if args.estimate_behavior:
             log = dataclasses.replace(log, columns=log.columns | {"behavior_prob": estimate_behavior(log)})
         scores = doubly_robust(log, target, tested)
     elif ratios := known_ratios(log, learned.state, learned.table, learned.defers):
-        if floor is not None and args.return_max is not None:
-            control = control_variate(log, (taught, tested), ratios, learned.to_come, (floor, args.return_max))
+        if floor is not None and args.ceiling is not None:
+            control = control_variate(log, (taught, tested), ratios, learned.to_come, (floor, args.ceiling))
         if learned.defers:  # Good and Turing: pairs never seen are about as likely as those seen once
             pairs = learned.state.astype(np.int64) * len(policy.actions) + log.columns["action"]
             unlisted = ((np.bincount(pairs) == 1).sum() + 1) / len(pairs)
@@ -118,7 +124,7 @@ def space_of(labels: list[Any]) -> dict[str, Any] | None:
     return {"type": "Discrete", "n": labels[-1] - labels[0] + 1, "start": labels[0]}
 
 
-def policy_file(policy: StochasticPolicy, log: Log) -> bytes:
+def policy_file(policy: StochasticPolicy, log: Log, better: str) -> bytes:
     probes: list[Any] = policy.states[:8]
     own = dict(kind="stochastic", states=policy.states, defers=isinstance(policy, DeferringPolicy))
     space = space_of(policy.states)
@@ -134,7 +140,7 @@ def policy_file(policy: StochasticPolicy, log: Log) -> bytes:
         observation_space=space, action_space=space_of(policy.actions),
         env_id=None, env_kwargs={}, max_episode_steps=None, wrappers=[], from_env_fn=False,
         probes=dict(observations=probes, outputs=[policy.chances(state).tolist() for state in probes]),
-        log_fingerprint=log.fingerprint(), log_signature=log_signature(log),
+        log_fingerprint=log.fingerprint(), log_signature=log_signature(log), column=log.reading.column, better=better,
     )  # fmt: skip
     torch.save(content, data := io.BytesIO())
     return data.getvalue()
@@ -165,33 +171,33 @@ def check_folder(folder: Path) -> None:
 
 
 def check_log(log: Log, args: Args) -> None:
-    episodes, states, actions = len(log.lengths), len(log.labels.get("state", ())), len(log.labels["action"])
+    episodes, states, actions = int(log.units().max()) + 1, len(log.labels.get("state", ())), len(log.labels["action"])
     if episodes < FEWEST_EPISODES:
-        refuse(f"{args.file} has {episodes} episodes, too few to show anything: at least {FEWEST_EPISODES} are needed.")
+        refuse(f"{args.file} has {episodes} independent episodes, too few to show anything: at least {FEWEST_EPISODES} are needed.")
     if actions == 1:
         refuse(f"every row of {args.file} has the action {log.labels['action'][0]!r}, so there is nothing to choose.")
     if states * actions > MOST_PAIRS:
         refuse(f"{states:,} states by {actions:,} actions is beyond the limit of {MOST_PAIRS:,} pairs: group them.")
     if log.features and actions > MOST_ACTIONS:
         refuse(f"{actions:,} actions is beyond the limit of {MOST_ACTIONS} for --features: group them.")
-    require_tail_episodes(args, episodes - int(LEARNING_SHARE * episodes))
+    require_tail_episodes(args, episodes - int(LEARNING_SHARE * episodes), log.groups is not None)
 
 
 def main(args: Args) -> int:
     """Learn, certify and save. Returns 0, or 3 if the certificate is withheld or the verdict is NOT SHOWN."""
     folder = Path(args.run_dir or f"runs/improve_offline__{time.time_ns() // 1_000_000}")
-    check_options(args)
-    log_floor(args)
+    check_claim(args)
+    check_log_settings(args)
     check_out(args)
     check_folder(folder)
     if args.out and Path(args.out).resolve() in [(folder / name).resolve() for name in FILES if "json" not in name]:
         refuse(f"--out would replace the run's {Path(args.out).name}: choose another name.")
     log = read_log(str(args.file), args, ["action"] if args.features else ["state", "action"])
     check_log(log, args)
-    check_and_mend(log, args.estimating)
+    check_and_mend(log, args)
 
     policy, certificate, visits = improve(log, args)
-    saved = policy_file(policy, log)
+    saved = policy_file(policy, log, certificate["better"])
     certificate.update(
         source=str(args.file), source_sha256=file_sha256(args.file), policy_sha256=hashlib.sha256(saved).hexdigest()
     )

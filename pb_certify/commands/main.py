@@ -9,15 +9,16 @@ from typing import Any, NoReturn
 
 import tyro
 
-from pb_certify.commands.options import SETTINGS_FOR, Args, check_options
+from pb_certify.commands.options import SETTINGS_FOR, Args
+from pb_certify.certificate.claim import check_claim
 from pb_certify.commands.output import check_out, check_report, deliver, drop_output, reserve_stdout, write_report
 from pb_certify.errors import flag, refuse, tell
 
 # Each subject's module is imported when it is asked for, so that reading a file does not wait for torch.
 MAKERS = {
     "policy": ("commands.policy", "certify_policy"),
-    "returns": ("tables.returns", "certify_returns"),
-    "logs": ("logs.given_policy", "certify_logs"),
+    "returns": ("commands.returns", "certify_returns"),
+    "logs": ("commands.logs", "certify_logs"),
 }
 OWN_COMMANDS = ("signoff", "export")  # modules with a `cli(words)` that returns the exit code
 
@@ -25,7 +26,7 @@ OWN_COMMANDS = ("signoff", "export")  # modules with a `cli(words)` that returns
 def main(args: Args) -> int:
     """Print the certificate. Returns 0, or 3 if it is withheld or the verdict is NOT SHOWN."""
     args = dataclasses.replace(args, source=str(args.source))
-    check_options(args)
+    check_claim(args)
     for subjects, names in SETTINGS_FOR.items():
         for name in names.split():
             if args.subject not in subjects and getattr(args, name) != getattr(Args, name):

@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from pb_certify.logs.log import LARGEST, Log
-from pb_certify.logs.mistakes import EXACT, fixed_table
+from pb_certify.logs.probabilities import EXACT, fixed_table
 
 
 @dataclasses.dataclass

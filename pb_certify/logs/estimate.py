@@ -11,7 +11,8 @@ import scipy.optimize
 import scipy.special
 
 from pb_certify.bounds import mean_and_std
-from pb_certify.certificate.wording import Certificate, confidence, warn
+from pb_certify.certificate.wording import Certificate, confidence, sign_of, warn
+from pb_certify.tables.episodes import group_means
 from pb_certify.logs.log import LARGEST, Label, Log
 from pb_certify.logs.models import fit_outcomes, folds_of, in_chunks
 
@@ -87,7 +88,8 @@ def doubly_robust(log: Log, target: Target, tested: np.ndarray) -> Scores:
 
     always = {actions[a]: (each[:, a] + (log.columns["action"] == a) * surprise / behavior) for a in range(compared)}
     thin = float((behavior < THIN).mean())
-    return Scores(scores(1), log.total(reward)[tested], lambda factor: float(scores(factor).mean()), always, thin)
+    groups = None if log.groups is None else log.groups[tested]
+    return Scores(scores(1), log.total(reward)[tested], lambda factor: float(group_means(scores(factor), groups).mean()), always, thin)
 
 
 def with_interval(values: np.ndarray, delta: float) -> dict[str, Any]:
@@ -107,11 +109,14 @@ def with_range(found: dict[str, Any]) -> str:
     return "{:,.4g} ({:,.4g} to {:,.4g})".format(found["mean"], *found["interval"])
 
 
-def conclude_estimate(certificate: Certificate, scores: Scores, about: str) -> None:
-    """Fill in `estimate` and its sentences. `lower_bound` and `verdict` stay null."""
-    delta, notes = certificate["delta"], certificate["notes"]
-    own, gain = with_interval(scores.policy, delta), with_interval(scores.policy - scores.logged, delta)
-    certificate["mean_return"] = own["mean"]
+def conclude_estimate(certificate: Certificate, scores: Scores, about: str, log: Log, tested: np.ndarray) -> None:
+    """Fill in `estimate` and its sentences, in the outcome's own units. `lower_bound` and `verdict` stay null."""
+    delta, notes, sign = certificate["delta"], certificate["notes"], sign_of(certificate)
+    groups = None if log.groups is None else log.groups[tested]
+    own = with_interval(sign * group_means(scores.policy, groups), delta)
+    gain = with_interval(group_means(scores.policy - scores.logged, groups), delta)
+    logged = group_means(scores.logged, groups).mean()
+    certificate["mean_return"] = sign * own["mean"]
     certificate["estimate"] = estimate = dict(
         mean_return=own["mean"], lower_bound=own["interval"][0], interval=own["interval"], gain=gain, confounder=None,
         actions=[], thin_share=scores.thin_share,
@@ -119,15 +124,16 @@ def conclude_estimate(certificate: Certificate, scores: Scores, about: str) -> N
     if certificate["withheld"]:
         return
     certificate["statement"] = (
-        f"ESTIMATE, not a certificate, because the logging policy's probabilities were estimated: the average return "
-        f"of {about} is about {with_range(own)}, assuming that {' and that '.join(certificate['assumptions'])}."
+        f"ESTIMATE, not a certificate, because the logging policy's probabilities were estimated: the average "
+        f"{certificate['outcome']} of {about} is about {with_range(own)}, assuming that "
+        f"{' and that '.join(certificate['assumptions'])}."
     )
     notes.append(
-        f"The estimated gain over the logging policy, whose episodes returned {scores.logged.mean():,.4g}, is "
-        f"{with_range(gain)}. In brackets are approximate {confidence(delta)} intervals."
+        f"The estimated gain over the logging policy, whose episodes returned {sign * logged:,.4g}, is "
+        f"{'a fall of ' * (sign < 0)}{with_range(gain)}. In brackets are approximate {confidence(delta)} intervals."
     )
     if scores.worst_case and gain["mean"] > 0:
-        levels = scores.logged.mean() + np.array([0, gain["mean"] - gain["interval"][0]])
+        levels = logged + np.array([0, gain["mean"] - gain["interval"][0]])
         whole, part = (undoing_factor(scores.worst_case, level) for level in levels)
         estimate["confounder"] = {"undoes_gain": whole, "undoes_interval": part}
         rest = f", and by {part:.3g} to bring 0 into its interval" if part > 1 else "; chance alone could explain it"
@@ -135,9 +141,10 @@ def conclude_estimate(certificate: Certificate, scores: Scores, about: str) -> N
             f"To undo that gain, something outside the log would have to change the odds of each action by a factor "
             f"of {whole:.3g} or more{rest}."
         )
-    first = next(iter(scores.actions), "")
-    for action, values in scores.actions.items():
-        effect = None if action == first else with_interval(values - scores.actions[first], delta)
+    always = {action: sign * group_means(values, log.groups) for action, values in scores.actions.items()}
+    first = next(iter(always), "")
+    for action, values in always.items():
+        effect = None if action == first else with_interval(values - always[first], delta)
         estimate["actions"].append({"action": action, **with_interval(values, delta), "effect": effect})
         against = f"; against {first!r}, the effect is {with_range(effect)}" if effect else ""
         notes.append(f"If everyone got the action {action!r}: {with_range(estimate['actions'][-1])}{against}.")

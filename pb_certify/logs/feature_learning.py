@@ -53,6 +53,13 @@ def grow(matrix: np.ndarray, targets: np.ndarray, episode: np.ndarray) -> Any:
     return fit(LEAVES[errors.argmin() - 1], np.arange(len(matrix))) if errors.argmin() else None
 
 
+def either_precision(cut: float) -> float:
+    """4.3 and np.float32(4.3) differ, and a cut at either must have both on its lower side."""
+    with np.errstate(over="ignore"):
+        spellings = float(np.float32(cut)), float(str(np.float32(cut)))
+    return max(spellings) if cut in spellings and not cut.is_integer() else cut
+
+
 def narrowed(group: Group, design: Design, tree: Any, node: int, left: bool) -> Group:
     """The conditions of one side of a split, with one for each feature."""
     key, rule = design.columns[tree.feature[node]]
@@ -66,7 +73,7 @@ def narrowed(group: Group, design: Design, tree: Any, node: int, left: bool) -> 
             else Criterion(place, only=category)
         )
     else:
-        cut = float(rule[int(tree.threshold[node])]) if tree.threshold[node] < len(rule) else math.inf
+        cut = either_precision(float(rule[int(tree.threshold[node])])) if tree.threshold[node] < len(rule) else math.inf
         low, high = (old.low, min(old.high, cut)) if left else (max(old.low, cut), old.high)
         new = Criterion(place, low, high, old.missing and left == bool(tree.missing_go_to_left[node]))
     return [*(condition for condition in group if condition.feature != place), new]

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.policies.groups import category_of
-from pb_certify.tables.sheet import MISSING, Sheet, is_number
+from pb_certify.logs.log import FEATURE
+from pb_certify.tables import names
+from pb_certify.tables.cells import MISSING, Cells, as_names, as_numbers, category_of, is_number, only_texts, spelled
+from pb_certify.tables.table import Table
 
-FEATURE = "feature:"  # before a feature's name, among a log's columns
 MOST_CATEGORIES = 200
 ROLE_FAULTS = {
     "episode": "an id, which says nothing about a new episode",
@@ -23,33 +24,40 @@ class FeatureReader:
     """Reads one column, chunk by chunk. Most of its first values say whether it holds numbers or categories, unless
     a saved policy does: `known[key]` is then the categories, or None for numbers."""
 
-    def __init__(self, sheet: Sheet, name: str, roles: dict[str, int], known: dict[str, Any] | None) -> None:
-        self.sheet, self.key = sheet, FEATURE + name
-        self.column = sheet.find_column(name, "Correct it in --features.")
+    def __init__(self, table: Table, name: str, roles: dict[str, int], known: dict[str, Any] | None) -> None:
+        self.table, self.key = table, FEATURE + name
+        self.column = table.find_column(name, "Correct it in --features.")
+        if self.column in table.wide:
+            table.fail(table.header_line or 1, self.column, "each cell is a list. Give each of its values a column.")
         self.known = known[self.key] if known else None
         self.categorical = self.known is not None if known else None
         self.codes = {"": 0}  # the categories, as they first appear
         self.spellings = {0: ""}
         taken = [role for role, column in roles.items() if column == self.column and role != "step"]
-        for role in taken or ["episode"] * (self.column in sheet.id_columns()):
+        for role in taken or ["episode"] * (self.column in table.columns_like(names.ID)):
             fault = ROLE_FAULTS.get(role, f"the {role}, which depends on the action")
-            sheet.fail(sheet.header_line or 1, self.column, f"it is {fault}. Leave it out of --features.")
+            table.fail(table.header_line or 1, self.column, f"it is {fault}. Leave it out of --features.")
 
-    def read(self, lines: np.ndarray, cells: list[str]) -> np.ndarray:
+    def read(self, lines: np.ndarray, cells: Cells) -> np.ndarray:
         """Numbers with NaN for a missing one, or codes with 0 or NaN."""
-        if self.categorical is None and (given := [cell for cell in cells if not MISSING.fullmatch(cell.strip())]):
-            given = [cell for cell in given if category_of(cell) != "none"] or given
-            self.categorical = 2 * sum(map(is_number, given)) <= len(given)
+        if self.categorical is None:
+            texts = only_texts(cells)
+            given = [cell for cell in texts if not MISSING.fullmatch(cell.strip())]
+            typed = len(cells) - len(texts)
+            given = [cell for cell in given if category_of(cell) != "none"] or ([] if typed else given)
+            if given or typed:
+                self.categorical = 2 * (sum(map(is_number, given)) + typed) <= len(given) + typed
         if self.categorical:
-            known = {cell: self.code(cell, lines, cells) for cell in dict.fromkeys(cells)}
-            return np.array([known[cell] for cell in cells], np.int16)
-        self.sheet.settle_decimal(lines, {self.column: cells})
-        values = self.sheet.parse(cells)
+            texts = as_names(cells)
+            known = {cell: self.code(cell, lines, texts) for cell in dict.fromkeys(texts)}
+            return np.array([known[cell] for cell in texts], np.int16)
+        self.table.settle_decimal(lines, {self.column: cells})
+        values = as_numbers(cells, self.table.decimal or ".")
         for row in np.flatnonzero(~np.isfinite(values)):
             if math.isinf(values[row]) or category_of(cells[row]) not in ("", "none"):
                 cure = "Write a number, leave the cell empty, or name the categories in every row."
-                fault = f"{cells[row].strip()!r:.60} is not a finite number like the others in its column"
-                self.sheet.fail(lines[row], self.column, f"{fault}. {cure}")
+                fault = f"{spelled(cells[row])!r:.60} is not a finite number like the others in its column"
+                self.table.fail(lines[row], self.column, f"{fault}. {cure}")
         return np.where(np.isnan(values), np.nan, values)  # one kind of NaN, for the episodes' hashes
 
     def code(self, cell: str, lines: np.ndarray, cells: list[str]) -> int:
@@ -65,7 +73,7 @@ class FeatureReader:
                     "numbers with a unit. Write plain numbers, group them, or leave it out of --features."
                 )
         if fault:
-            self.sheet.fail(lines[cells.index(cell)], self.column, fault)
+            self.table.fail(lines[cells.index(cell)], self.column, fault)
         code = self.codes.setdefault(category, len(self.codes))
         spelling = unicodedata.normalize("NFC", " ".join(cell.split()))
         self.spellings[code] = min(self.spellings.get(code, spelling), spelling)

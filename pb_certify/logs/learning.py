@@ -9,11 +9,13 @@ import scipy.sparse
 import scipy.sparse.linalg
 import scipy.special
 
-from pb_certify.certificate.signs import follows_order
+from pb_certify.certificate.doubts import Doubt
+from pb_certify.certificate.signs import follows_order, is_sorted
+from pb_certify.tables.episodes import group_means
 from pb_certify.errors import tell
 from pb_certify.logs.control import behavior_table
 from pb_certify.logs.log import Log
-from pb_certify.logs.mistakes import EXACT
+from pb_certify.logs.probabilities import EXACT
 
 LEARNING_SHARE = 0.5
 SHRINKAGE = 40  # imaginary visits with no advantage, so that a rare pair's luck moves the policy little
@@ -32,22 +34,25 @@ class Learned:
 
 
 def split_episodes(log: Log, seed: int | None) -> tuple[np.ndarray, np.ndarray, int]:
-    """The episodes to learn from, those to count, and the seed. Only the ids' order and the seed decide.
+    """The episodes to learn from, those to count, and the seed. Only the ids' order and the seed decide, and a group
+    stays on one side.
 
     If the ids follow the episodes' content, a fixed seed would make the split follow it too, so a fresh one is drawn.
     """
     firsts = [log.columns[name][log.starts] for name in ("state", "action", *log.features) if name in log.columns]
-    if any(map(follows_order, [log.total(log.columns["reward"]), log.lengths, *firsts])):
-        if seed is None:
-            seed = secrets.randbits(32)
-            fresh = f"so the split is fresh. --seed {seed} repeats it; each other try has its own chance to err"
-            tell(f"note: the episodes' ids follow their content, {fresh}.")
-        else:
-            log.warnings.append("the episodes' ids follow their content, so no bound holds unless --seed was random")
-    seed = 1 if seed is None else seed
-    order = np.random.default_rng(seed).permutation(len(log.lengths))
-    taught, tested = np.split(order, [int(LEARNING_SHARE * len(order))])
-    return np.sort(taught), np.sort(tested), seed
+    contents = [group_means(np.nan_to_num(each), log.groups) for each in (log.total(log.columns["reward"]), log.lengths, *firsts)]
+    follows = any(follows_order(values, 1e-3 / len(contents)) for values in contents)
+    if seed is None and (follows or any(map(is_sorted, contents))):
+        seed = secrets.randbits(32)
+        again = f"--seed {seed} --assume-random-seed repeats it; each other try has its own chance to err"
+        tell(f"note: the episodes' ids follow their content, so the split is fresh. {again}.")
+    elif follows:
+        seen = "the episodes' ids follow their content, so a chosen seed splits them by it"
+        log.reading.doubts.append(Doubt(seen, "leave out --seed", "assume_random_seed"))
+    seed, units = 1 if seed is None else seed, log.units()
+    order = np.random.default_rng(seed).permutation(units.max() + 1)
+    taught = np.isin(units, order[: int(LEARNING_SHARE * len(order))])
+    return np.flatnonzero(taught), np.flatnonzero(~taught), seed
 
 
 def pair_sums(log: Log, values: np.ndarray | None = None) -> np.ndarray:

@@ -2,107 +2,38 @@
 
 import hashlib
 import math
+import re
 from typing import Any
 
 import numpy as np
 import scipy.special
 
-from pb_certify.certificate.signs import REPEATS, centred_ranks, repeats_beyond_chance
+from pb_certify.certificate.doubts import Doubt
+from pb_certify.certificate.signs import centred_ranks, repeats_beyond_chance
 from pb_certify.errors import refuse
-from pb_certify.logs.features import FEATURE
 from pb_certify.logs.gaps import gaps_in_words
-from pb_certify.logs.log import Log
+from pb_certify.logs.log import FEATURE, Log
+from pb_certify.logs.probabilities import SURPRISE, allow_for_rounding, doubts_about_probabilities
+from pb_certify.logs.settings import LogSettings
+from pb_certify.tables.episodes import COPIES
 
-MOST_PAIRS = 10_000_000  # of a state and an action
-EXACT = 1e-6  # probabilities that agree this well count as equal
-BETS = 0.5 ** np.arange(1, 13)
-SURPRISE = 1e6  # a check that withholds a certificate errs in one log in so many
-
-
-def fixed_table(state: np.ndarray, action: np.ndarray, values: np.ndarray) -> np.ndarray | None:
-    """(states, actions): the one value that each pair has, and 0 for a pair never seen. None if a pair has several."""
-    shape = int(state.max()) + 1, int(action.max()) + 1
-    if math.prod(shape) > MOST_PAIRS:
-        return None
-    table = np.zeros(shape)
-    table[state, action] = values
-    return table if np.allclose(table[state, action], values, rtol=EXACT, atol=0) else None
+FITTED = re.compile(r"estim|predict|fitted|hat$|score|^e?ps$", re.IGNORECASE)
 
 
-def half_units(values: np.ndarray) -> np.ndarray:
-    """How far rounding can have moved each probability, by the decimals or the significant digits that all show."""
-    distinct, place = np.unique(values, return_inverse=True)
-    slack, first_digit = np.zeros(len(distinct)), np.floor(np.log10(np.where(distinct > 0, distinct, 1e-9))) + 1
-    for scale in 1.0, 10**first_digit:
-        for unit in (scale * 10.0**-digits for digits in range(1, 6)):
-            if np.allclose(distinct / unit, (distinct / unit).round(), rtol=2e-7, atol=0):
-                slack = np.maximum(slack, unit / 2)
-                break
-    return np.where(distinct < 1, slack, 0)[place]
-
-
-def rounded_sum(log: Log, name: str, slack: np.ndarray) -> float | None:
-    """A state's total probability, if totals miss 1 as by rounding, and no unseen action explains it."""
-    action = log.columns["action"]
-    state = log.columns.get("state", np.zeros_like(action))
-    table, slacks = fixed_table(state, action, log.columns[name]), fixed_table(state, action, slack)
-    if table is None or slacks is None:
-        return None
-    sums, visits = table.sum(1), np.bincount(state)
-    off = (abs(sums - 1) > EXACT) & (abs(sums - 1) < slacks.sum(1) - 1e-12)
-    unexplained = off & ((sums > 1) | (np.minimum(sums, 1) ** visits < 0.01 / len(sums)))
-    if unexplained.any() or visits[off].sum() > len(state) / 2:
-        return float(sums[np.argmax(off * visits)])
-    return None
-
-
-def allow_for_rounding(log: Log) -> None:
-    """Where the probabilities were visibly rounded, move each to the end of its range that lowers every bound."""
-    for name in (name for name in ("behavior_prob", "target_prob") if name in log.columns):
-        values, slack = log.columns[name], half_units(log.columns[name])
-        if not slack.any():
-            continue
-        if "action" in log.columns and (total := rounded_sum(log, name, slack)) is not None:
-            if name == "behavior_prob":
-                log.columns["rounding"] = slack
-            else:
-                log.columns[name] = np.maximum(values - slack, 0)
-            log.warnings.append(
-                f"{name} is rounded: a state's probabilities sum to {total:.6g}. The bounds allow for that, and are "
-                "lower for it; save the probabilities with all their digits"
-            )
-        elif name == "behavior_prob" and len(np.unique(values)) > 20 and (slack > 0.05 * values).any():
-            log.warnings.append(f"{name} has few digits; if it was rounded, the bounds may be too high")
-
-
-def overused_action(log: Log) -> str | None:
-    """If the logged probabilities are true, 1(action = a) / probability averages at most 1 for every action a."""
-    if "action" not in log.columns or not (action := log.columns["action"]).any():
-        return None
-    counts, odds = np.bincount(action), 1 / np.maximum(log.behavior(), 1e-100) - 1
-    wealth = [np.bincount(action, np.log1p(bet * odds)) + (len(action) - counts) * math.log1p(-bet) for bet in BETS]
-    if np.max(wealth) <= math.log(SURPRISE * np.size(wealth)):
-        return None
-    worst = int(np.max(wealth, 0).argmax())
-    which = f"the action {log.labels['action'][worst]!r}" if "action" in log.labels else "one action"
-    times = (odds + 1)[action == worst].sum() / len(action)
-    return f"{which} was taken {times:.3g} times as often as its probability says"
-
-
-def doubts_about_log(log: Log) -> list[str]:
-    doubts = [REPEATS] if repeats_beyond_chance(log.contents()) else []
-    reward = log.columns["reward"]
-    alike = np.array_equal(reward, reward[log.starts].repeat(log.lengths))
-    if alike and np.ptp(reward[log.columns["step"] > 0] if not log.one_step else 0):
-        doubts.append(
-            "each episode has one reward in all its rows, and they are added up; if that is the episode's outcome, "
-            "keep it in the last row and put 0 in the others"
-        )
+def slips(log: Log) -> list[str]:
+    """A misspelt action is one that the policy never takes, which only lowers the bounds."""
     actions = log.labels.get("action", ())
-    if 0 < 30 * len(actions) < len(reward) and len(actions) <= 10:
-        once = np.flatnonzero(np.bincount(log.columns["action"]) == 1)
-        doubts += [f"the action {actions[a]!r} is in one row only; is it a slip for another?" for a in once]
-    return doubts
+    if not (0 < 30 * len(actions) < len(log.columns["step"]) and len(actions) <= 10):
+        return []
+    once = np.flatnonzero(np.bincount(log.columns["action"]) == 1)
+    return [f"the action {actions[a]!r} is in one row only; is it a slip for another?" for a in once]
+
+
+def unit_contents(log: Log) -> np.ndarray:
+    """A hash of each independent unit's episodes."""
+    sums = np.zeros(len(units := log.units()), np.uint64)
+    np.add.at(sums, units, log.contents())
+    return sums[: units.max() + 1]
 
 
 def mirrors(values: np.ndarray, other: np.ndarray, ordered: bool) -> bool:
@@ -143,14 +74,21 @@ def check_features(log: Log) -> None:
             refuse(f"the feature {key.removeprefix(FEATURE)!r} {fault}: leave it out of --features.")
 
 
-def check_and_mend(log: Log, estimated: bool) -> None:
-    """All that is looked at before a log is used. Doubts go to `log.warnings`."""
+def check_and_mend(log: Log, settings: LogSettings) -> None:
+    """All that is looked at before a log is used. What is found goes to `log.reading`."""
+    reading = log.reading
     if log.features:
         check_features(log)
-        log.warnings += gaps_in_words(log)
-    log.warnings += doubts_about_log(log)
-    if not estimated:
-        allow_for_rounding(log)
+        reading.warnings += gaps_in_words(log)
+    reading.warnings += slips(log)
+    reading.doubts += [COPIES] if repeats_beyond_chance(unit_contents(log)) else []
+    if settings.estimating:
+        return
+    if FITTED.search(name := settings.behavior_prob_column):
+        seen = f"{name!r} is named like probabilities that were fitted to data"
+        reading.doubts.append(Doubt(seen, "give --estimated-probs for an estimate", "assume_recorded_probs"))
+    allow_for_rounding(log, settings.assume_recorded_probs)
+    reading.doubts += doubts_about_probabilities(log)
 
 
 def log_signature(log: Log) -> dict[str, Any]:

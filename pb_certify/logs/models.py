@@ -50,9 +50,10 @@ def in_chunks(rows: np.ndarray) -> list[np.ndarray]:
 
 
 def folds_of(log: Log) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """The rows to fit on and the rows to predict, which never share an episode."""
+    """The rows to fit on and the rows to predict, which never share an episode or a group."""
     count = 2 if log.features and len(log.columns["step"]) > LARGE else 5
-    fold = (np.random.default_rng(0).permutation(len(log.lengths)) % count).repeat(log.lengths)
+    units = log.units()
+    fold = (np.random.default_rng(0).permutation(units.max() + 1) % count)[units].repeat(log.lengths)
     for number in range(count):
         yield np.flatnonzero(fold != number), np.flatnonzero(fold == number)
 

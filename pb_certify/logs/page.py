@@ -10,11 +10,11 @@ WEIGHT_BINS = ("0", "< 0.5", "< 0.8", "< 1.25", "< 2", "< 5", "< 20", "more")
 def headline(certificate: Certificate) -> tuple[str, str]:
     """The kind of result, and what it means."""
     if certificate["withheld"]:
-        return "NOT SHOWN", "The log contradicts what was declared about it, so no bound is given."
+        return "NOT SHOWN", "The log speaks against an assumption, so no bound is given."
     if certificate["estimate"]:
         return "ESTIMATE", "Not a certificate, and no verdict: the logging policy's probabilities were estimated."
     if certificate["verdict"]:
-        return certificate["verdict"], summary(certificate).rpartition("\n")[2].partition(": ")[2].capitalize()
+        return certificate["verdict"], summary(certificate).rpartition("\n")[2].partition(": ")[2].replace("the", "The", 1)
     return (
         "No verdict",
         "None was asked for: --return-max compares with the logging policy, and --threshold with a value.",

@@ -12,6 +12,12 @@ from pb_certify.tables.sheet import MISSING
 Categories = list[Any] | None  # a feature's, as they are spelled; None for numbers
 
 
+def in_few_digits(cut: float) -> str:
+    """4.3 for the float32 that stands for it."""
+    is_float32 = abs(cut) < 1e7 and float(np.float32(cut)) == cut
+    return f"{float(str(np.float32(cut))) if is_float32 else cut:.15g}"
+
+
 @dataclasses.dataclass
 class Criterion:
     """A number above `low` and at most `high`, or else `missing`; a category `only` one, or `other_than` some."""
@@ -43,7 +49,7 @@ class Criterion:
             return f"{name} is not {' or '.join(spelled[plain] for plain in self.other_than)}"
         if self.low >= self.high:
             return f"{name} is missing"
-        limits = [f"{word} {x:.15g}" for word, x in (("above", self.low), ("at most", self.high)) if math.isfinite(x)]
+        limits = [f"{word} {in_few_digits(x)}" for word, x in (("above", self.low), ("at most", self.high)) if math.isfinite(x)]
         text = f"{name} is {' and '.join(limits) or 'recorded'}"
         return f"{text} (or missing)" if self.missing and may_be_missing else text
 

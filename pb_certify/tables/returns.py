@@ -1,19 +1,29 @@
-"""A certificate from a file of returns."""
+"""Reading a file of returns: a row for each episode, or steps that add up to them."""
 
-import itertools
+import dataclasses
 import math
 import re
-from collections import defaultdict
 
 import numpy as np
 
-from pb_certify.bounds import episodes_for_tail, exponent_of
-from pb_certify.certificate.signs import REPEATS, drift, is_sorted, repeats_beyond_chance
-from pb_certify.certificate.wording import Certificate, add_bounds, blank_certificate, conclude, warn
-from pb_certify.commands.options import FLOOR_FLAGS, Args, declared_floor, require_floor, require_tail_episodes
-from pb_certify.errors import refuse, tell
-from pb_certify.files import file_sha256
-from pb_certify.tables.sheet import MISSING, ONE_COLUMN, Sheet, is_number, plain_name, split_line
+from pb_certify.bounds import exponent_of
+from pb_certify.certificate.claim import Claim, declared_floor
+from pb_certify.certificate.doubts import Doubt
+from pb_certify.certificate.signs import comes_in_runs, drift, repeats_beyond_chance, was_sorted
+from pb_certify.errors import refuse
+from pb_certify.tables import names
+from pb_certify.tables.cells import ANSWERS, MISSING, as_names, is_number, only_texts, plain_name
+from pb_certify.tables.episodes import (
+    COPIES,
+    EMPTY,
+    Margin,
+    Reading,
+    ask_which_way,
+    doubts_about_rewards,
+    first_repeat,
+    group_means,
+)
+from pb_certify.tables.table import ONE_COLUMN, Layout, Table, split_line
 
 RETURN_NAME = re.compile(r"return|reward|^score$|^value$|^r$")
 SUMMARY_ROW = re.compile(r"\W*((grand |sub)?totals?|sum|mean|average|avg|median|std|min|max)\W*", re.IGNORECASE)
@@ -23,184 +33,255 @@ IF_EMPTY = (
     "If the row is an episode, put its return in. If it only holds other metrics, as in a W&B export, give "
     "--skip-empty."
 )
-IF_STEPS = "If rows are steps, add up each episode's rewards, or use `certify.py logs`."
+IF_STEPS = "If rows are steps, --rows steps adds them up, and `certify.py logs` judges another policy by them."
 
 
-def find_returns_header(sheet: Sheet, column: str | None) -> None:
+@dataclasses.dataclass
+class Returns:
+    values: np.ndarray  # each episode's, in the file's order; negated if lower is better
+    groups: np.ndarray | None
+    reading: Reading
+
+
+def find_returns_header(table: Table, column: str | None) -> None:
     """Find the separator and the header, below any titles and comments. One number a line needs neither."""
-    if sheet.named_columns:
+    if table.named_columns:
         return
     lines = {
         number: line
-        for number, line in sheet.head.items()
+        for number, line in table.head.items()
         if not re.match(r'"?(#(?![,;\t])|sep=)', line) or MISSING.fullmatch(line.strip())
     }
     splits = {mark: {number: split_line(line, mark) for number, line in lines.items()} for mark in "\t;|," + ONE_COLUMN}
-    marks = "\t" if sheet.kind else splits
-    common = [mark for mark in marks if 2 * sum(mark in line for line in lines.values()) > len(lines)]
+    common = [mark for mark in table.separators if 2 * sum(mark in line for line in lines.values()) > len(lines)]
     separator = (common or [ONE_COLUMN])[0]
     rows = splits[separator]
 
+    def has_answer(row: list[str]) -> bool:
+        """Y and N may be columns' names too."""
+        return any(cell.casefold() in ANSWERS for cell in row) and row is not rows[min(rows)]
+
     def has_value(row: list[str]) -> bool:
-        return any(is_number(cell) for cell in row) or (len(row) == 1 and bool(re.match(r"\W*\d", row[0])))
+        return any(map(is_number, row)) or has_answer(row) or (len(row) == 1 and bool(re.match(r"\W*\d", row[0])))
 
     def is_wanted(name: str) -> bool:
         return plain_name(name) == plain_name(column) if column else bool(RETURN_NAME.search(plain_name(name)))
 
     first = next((number for number, row in rows.items() if has_value(row)), None)
     if first is None:
-        refuse(f"{sheet.path} has no rows of numbers: it needs one return a line, or a column of them.")
+        refuse(f"{table.path} has no rows of numbers: it needs one return a line, or a column of them.")
     above = [number for number in rows if number < first and not NO_RETURN.fullmatch("".join(rows[number]))]
     if separator == "," and not any(len(rows[number]) > 1 for number in above):
         values = [line for number, line in lines.items() if number >= first]
         if 2 * sum(map(is_number, values)) > len(values) and any(re.search(r",\d", line) for line in values):
-            if not (sheet.decimal or any(is_wanted(lines[number]) for number in above)):
+            if not (table.decimal or any(is_wanted(lines[number]) for number in above)):
                 cure = "Add a header, or give the decimal mark: --decimal , or --decimal ."
-                sheet.fail(first, None, f"{lines[first]!r} may be one number or two. {cure}")
+                table.fail(first, None, f"{lines[first]!r} may be one number or two. {cure}")
             separator, rows = ONE_COLUMN, splits[ONE_COLUMN]
     headers = [number for number in above if len(rows[number]) >= min(len(rows[first]), 2)]
     if named := [number for number in headers if any(map(is_wanted, rows[number]))]:
-        sheet.set_header(named[-1], separator, rows[named[-1]])
+        table.set_header(named[-1], separator, rows[named[-1]])
     elif headers:  # the top of the last block of text, so that a damaged first value is not taken for the header
         line = max(number for number in headers if number - 1 not in headers)
-        sheet.set_header(line, separator, rows[line])
-    elif len(rows[first]) == 1:
-        sheet.set_header(min(rows) - 1, separator, [""])
+        table.set_header(line, separator, rows[line])
+    elif len(rows[first]) == 1:  # NumPy writes a header as a comment
+        table.set_header(min(rows) - 1, separator, [table.head.get(min(rows) - 1, "").strip('"# ')])
     elif rows[first] == ["", "0"]:  # a pandas Series with its index
-        sheet.set_header(first, separator, ["", "value"])
+        table.set_header(first, separator, ["", ""])
     else:
-        sheet.fail(first, None, f"there are {len(rows[first])} columns and no header. Name them in a line above.")
+        table.fail(first, None, f"there are {len(rows[first])} columns and no header. Name them in a line above.")
 
 
-def choose_column(sheet: Sheet, column: str | None) -> int:
+def choose_column(table: Table, column: str | None) -> int:
     cure = "Name the returns with --column."
-    if sheet.names[:5] == ["condition", "episode", "seed", "length", "return"]:
-        refuse(f"{sheet.path} is a sign-off's, whose outcomes chose when to stop: use `certify.py policy` instead.")
+    if table.names[:5] == ["condition", "episode", "seed", "length", "return"]:
+        refuse(f"{table.path} is a sign-off's, whose outcomes chose when to stop: use `certify.py policy` instead.")
     if column:
-        return sheet.find_column(column, cure)
-    names = [plain_name(name) for name in sheet.names]
-    if {"episode", "step", "action", "reward"} <= set(names):
-        refuse(f"{sheet.path} seems to have a row for each step: use `certify.py logs`. If not, give --column.")
-    extremes = [name.upper().endswith(("__MIN", "__MAX")) for name in sheet.names]  # W&B adds these to each metric
-    found = [i for i, name in enumerate(names) if len(names) == 1 or (RETURN_NAME.search(name) and not extremes[i])]
+        return table.find_column(column, cure)
+    if table.names in (table.names[:1], ["", ""]):
+        return len(table.names) - 1
+    extremes = [name.upper().endswith(("__MIN", "__MAX")) for name in table.names]  # W&B adds these to each metric
+    found = [i for i, name in enumerate(table.names) if RETURN_NAME.search(plain_name(name)) and not extremes[i]]
     if len(found) != 1:
-        sheet.fail(sheet.header_line, None, f"it is not clear which of {sheet.listing()} holds the returns. {cure}")
+        table.fail(table.header_line or 1, None, f"it is not clear which of {table.listing()} holds the returns. {cure}")
     return found[0]
 
 
-def check_rows_are_episodes(sheet: Sheet, lines: np.ndarray, others: dict[int, np.ndarray]) -> None:
-    """`others` has a hash of each cell in the columns that could show steps, or episodes that were pasted twice."""
-    for column, cells in others.items():
-        name = plain_name(sheet.names[column])
-        _, firsts, places = np.unique(cells, return_index=True, return_inverse=True)
-        again = np.flatnonzero((firsts[places] != np.arange(len(cells))) & (cells != hash("")))
-        if not len(again) or (len(firsts) == 1 and name in ("id", "done", "step", "timestep", "t")):
-            continue
-        same = f"the value is in {sheet.place(lines[firsts[places[again[0]]]])} too"
-        if name == "seed":
-            sheet.warnings.append(f"the column {sheet.names[column]!r} repeats: episodes with one seed count as one")
-        elif column in sheet.id_columns():
+def read_rows(table: Table, index: int, margin: Margin, skip_empty: bool) -> tuple[np.ndarray, int]:
+    """The column's values, and how many rows had none."""
+    parts, skipped = [], 0
+    for lines, columns in table.chunks({index, *margin.wanted, *(set(range(len(table.names))) - table.wide)}):
+        for other in columns.keys() - {index}:
+            for cell in filter(SUMMARY_ROW.fullmatch, set(only_texts(columns[other]))):
+                if cell != columns[other][0]:
+                    fault = f"{cell!r} seems to mark a summary of other rows"
+                    table.fail(lines[list(columns[other]).index(cell)], None, f"{fault}. {ONE_EPISODE}")
+        cells, kept = columns[index], np.ones(len(lines), bool)
+        if skip_empty:
+            kept = np.array([bool(name) for name in as_names(cells)])
+            cells = np.array(cells, object)[kept]
+        table.settle_decimal(lines[kept], {index: cells})
+        parts.append(table.numbers(lines[kept], index, cells, IF_EMPTY))
+        margin.add(lines, columns, kept)
+        skipped += len(kept) - len(cells)
+    margin.finish()
+    if not margin.count:
+        refuse(f"{table.path} has no value in the column {table.names[index]!r}.")
+    return np.concatenate(parts), skipped
+
+
+def restarting_steps(table: Table, margin: Margin) -> int | None:
+    """A column that counts steps, and begins again."""
+    counting = [[hash(str(first + i)) for i in range(3)] for first in (0, 1)]
+    steps = (i for i in table.columns_like(names.STEP) if i in margin.keys)
+    return next((i for i in steps if margin.keys[i][:3].tolist() in counting and first_repeat(margin.keys[i])), None)
+
+
+def rows_are_steps(table: Table, index: int, margin: Margin) -> bool:
+    """What the user said, or what the columns leave no doubt about. Anything between is asked."""
+    if margin.layout.rows:
+        return margin.layout.rows == "steps"
+    of_a_step = bool(names.STEP_REWARD.fullmatch(plain_name(table.names[index])))
+    with_actions = of_a_step and bool(table.columns_like(names.OF_A_STEP))
+    own_ids = any(not first_repeat(margin.keys[i]) for i in table.columns_like(names.EPISODE) if i in margin.keys)
+    seen = None
+    if margin.ends is not None and not margin.ends.all():
+        both_flags = {names.TERMINAL, names.TIMEOUT} <= set(margin.flag_kinds.values())
+        if of_a_step and margin.ends.any() and not own_ids and (both_flags or (with_actions and margin.flags_every_end)):
+            return True
+        if margin.flags_every_end or (of_a_step and not own_ids):
+            seen = f"{margin.flag_names} marks no end in {np.count_nonzero(~margin.ends):,} rows"
+    if (steps := restarting_steps(table, margin)) is not None:
+        seen = f"{table.names[steps]!r} counts up and begins again"
+    if seen is None and with_actions and not own_ids and margin.ends is None:
+        seen = "each row has an action or a state"
+    if seen:
+        cure = f"{IF_STEPS} If each is one whole episode, give --rows episodes."
+        table.questions.append(f"in {table.path}, {seen}, as it would be in steps. {cure}")
+    return False
+
+
+def lengths_of_episodes(table: Table, margin: Margin, reading: Reading) -> np.ndarray:
+    """Of steps that lie end to end: by their ids, their flags or their numbers."""
+    ids = [i for i in table.columns_like(names.EPISODE) or table.columns_like(names.ID) if i in margin.keys]
+    if len(ids) == 1:
+        episode = margin.keys[ids[0]]
+        for row in np.flatnonzero(episode == EMPTY)[:1]:
+            table.fail(margin.lines[row], ids[0], "the cell is empty. Name the episode in every row.")
+    elif margin.ends is not None:
+        episode = margin.episodes_by_flags(reading) + 1
+    elif (steps := restarting_steps(table, margin)) is not None:
+        episode = np.cumsum(margin.keys[steps] == margin.keys[steps][0])
+    else:
+        refuse(f"nothing in {table.path} says where an episode ends: add a column `episode`, or give --end-column.")
+    starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1]))
+    if again := first_repeat(episode[starts]):
+        fault = f"its episode began in {table.place(margin.lines[starts[again[1]]])}, and others came between"
+        table.fail(margin.lines[starts[again[0]]], ids[0], f"{fault}. Sort the rows by episode, and keep each once.")
+    for i in (i for i in table.columns_like(names.STEP) if i in margin.keys):
+        if again := first_repeat(margin.keys[i] ^ (episode * 0x2545F4914F6CDD1D)):
+            table.fail(margin.lines[again[0]], i, "the episode has this step twice. Keep each row once.")
+    return np.diff(starts, append=len(episode))
+
+
+def check_ids(table: Table, margin: Margin) -> None:
+    """Each row is an episode, so no episode's id may come twice in one group."""
+    for i in (i for i in table.columns_like(names.EPISODE) if i in margin.keys and i != margin.group):
+        keys = margin.keys[i] if margin.group is None else margin.keys[i] + 3 * margin.keys[margin.group]
+        if again := first_repeat(keys):
+            fault = f"the value is in {table.place(margin.lines[again[1]])} too, so episode ids repeat."
             cure = "If rows were pasted twice, keep each once. If they are separate episodes, give each its own id."
-            sheet.fail(lines[again[0]], column, f"{same}, so episode ids repeat. {IF_STEPS} {cure}")
-        elif name == "done" or [*cells[:3]] in ([hash(str(k + i)) for i in range(3)] for k in (0, 1)):
-            sheet.fail(lines[again[0]], column, f"{same}, as it would be in steps. {IF_STEPS} If not, rename it.")
+            table.ask(margin.lines[again[0]], i, f"{fault} {IF_STEPS} {cure}")
 
 
-def read_returns_column(sheet: Sheet, column: str | None, skip_empty: bool) -> tuple[np.ndarray, str]:
-    find_returns_header(sheet, column)
-    index, width = choose_column(sheet, column), len(sheet.names)
-    telling = [i for i, name in enumerate(sheet.names) if plain_name(name) in ("seed", "done", "step", "timestep", "t")]
-    parts, numbers, hashes, skipped = [], [], defaultdict(list), 0
-    for lines, cells in sheet.chunks():
-        for place, cell in enumerate(cells if width > 1 else ()):
-            if SUMMARY_ROW.fullmatch(cell) and cell != cells[place % width]:
-                fault = f"{cell!r} seems to mark a summary of other rows"
-                sheet.fail(lines[place // width], None, f"{fault}. {ONE_EPISODE}")
-        kept = np.array([not skip_empty or bool(cell.strip()) for cell in cells[index::width]])
-        values = list(itertools.compress(cells[index::width], kept))
-        sheet.settle_decimal(lines[kept], {index: values})
-        parts.append(sheet.numbers(lines[kept], index, values, IF_EMPTY))
-        numbers.append(lines[kept])
-        skipped += len(kept) - len(values)
-        for other in {*sheet.id_columns(), *telling} - {index}:
-            hashes[other].append(np.array([hash(cell.strip()) for cell in cells[other::width]])[kept])
-    returns, lines = np.concatenate(parts), np.concatenate(numbers)
-    if not len(returns):
-        refuse(f"{sheet.path} has no value in the column {sheet.names[index]!r}.")
-    check_rows_are_episodes(sheet, lines, {other: np.concatenate(found) for other, found in sorted(hashes.items())})
-    check_edges(sheet, index, lines, returns)
-    if skipped:
-        sheet.warnings.append(f"{skipped:,} rows with no return were skipped; if any was an episode, no bound holds")
-    elif width == 1 and len(gaps := lines[:-1][np.diff(lines) > 1]):
-        cure = "if it stands for an episode, put its return in"
-        sheet.warnings.append(f"{sheet.place(gaps[0] + 1)} is empty, and was skipped ({len(gaps):,} such gaps); {cure}")
-    return returns, sheet.names[index]
-
-
-def check_edges(sheet: Sheet, index: int, lines: np.ndarray, returns: np.ndarray) -> None:
-    """The first value may be a header, and the last a total."""
-    scaled = np.ldexp(returns, -exponent_of(returns))
+def check_edges(table: Table, index: int, margin: Margin, values: np.ndarray, claim: Claim) -> None:
+    """The last value may be a total, and the first a header."""
+    scaled = np.ldexp(values, -exponent_of(values))
     others, last = scaled[:-1], scaled[-1]
-    if np.count_nonzero(others) > 10 and abs(last) > 5 * abs(others).max() and math.isclose(last, others.sum()):
-        sheet.fail(lines[-1], index, f"the last value is the sum of the others. {ONE_EPISODE}")
-    zeros = [line for line, text in sheet.head.items() if text.strip('" ') == "0"]
-    if not sheet.named_columns and zeros[:1] == [1] and (len(zeros) == 1 or scaled.mean() < 0):
-        sheet.warnings.append("the first line, 0, counts as an episode; if pandas wrote it as the header, remove it")
+    if np.count_nonzero(others) > 10 and abs(last) > 5 * abs(others).max() and math.isclose(last, others.sum(), rel_tol=1e-3):
+        table.fail(margin.lines[-1], index, f"the last value is the sum of the others. {ONE_EPISODE}")
+    zeros = [line for line, text in table.head.items() if text.strip('" ') == "0"]
+    floor = declared_floor(claim, claim.horizon)
+    harmless = floor is not None and floor >= 0  # one more return at the floor only lowers a bound
+    flatters = len(zeros) == 1 or claim.sign * scaled.mean() < 0
+    if zeros[:1] == [1] and flatters and not harmless and not margin.layout.rows:
+        table.ask(1, None, "0 may be the header that pandas writes. Remove it, or give --rows episodes if it is one.")
 
 
-def read_returns(path: str, column: str | None = None, decimal: str | None = None) -> tuple[np.ndarray, str]:
-    """The returns in a file, in its order, and the name of their column."""
-    sheet = Sheet(path, decimal)
-    found = read_returns_column(sheet, column, skip_empty=False)
-    for warning in sheet.warnings:
-        tell(f"warning: {warning}.")
-    return found
-
-
-def doubts_about_returns(returns: np.ndarray, column: str) -> list[str]:
-    """Signs that these are not single episodes of one frozen policy."""
+def doubts_about_columns(table: Table, margin: Margin, firsts: np.ndarray, grouped: bool) -> list[Doubt]:
     doubts = []
-    if re.search(r"mean|avg|average|smooth|best|max", column, re.IGNORECASE):
-        kind = "the best of several" if re.search("best|max", column, re.IGNORECASE) else "averages"
-        doubts.append(f"the column {column!r} seems to hold {kind}, and the statements are about single episodes")
-    if is_sorted(returns):
-        doubts.append("the returns are sorted, which does no harm, or else they drift as they do in training")
-    elif abs(trend := drift(returns)) > 3.3:  # chance gives that once in 1,000 files
-        way = "up" if trend > 0 else "down"
-        doubts.append(
-            f"the returns drift {way} through the file, as in training; if the policy changed, no bound holds"
-        )
-    if repeats_beyond_chance(returns):
-        doubts.append(REPEATS)
+    for i in (i for i in table.columns_like(names.SEED) if i in margin.keys and not grouped):
+        if first_repeat(margin.keys[i][firsts]):
+            seen = f"the column {table.names[i]!r} repeats"
+            doubts.append(Doubt(seen, "name it as the --group-column if one seed gives one episode", "assume_independent"))
+    for i in (i for i in table.columns_like(names.POLICY) if i in margin.keys and i != margin.group):
+        if 1 < (count := len(np.unique(margin.keys[i][firsts]))) and (count < len(firsts) or "run" not in plain_name(table.names[i])):
+            seen = f"the column {table.names[i]!r} has {count:,} values"
+            doubts.append(Doubt(seen, "keep the rows of one policy", "assume_one_policy"))
     return doubts
 
 
-def returns_certificate(returns: np.ndarray, args: Args) -> Certificate:
-    certificate = blank_certificate(args, "returns", declared_floor(args, args.horizon), gamma=None)
-    certificate["assumptions"].append(
-        "the returns are from independent episodes of one frozen policy, with none left out"
-    )
-    returns = np.sort(returns)  # so that not even a sum's last digit depends on the order
-    add_bounds(certificate, returns[:0], returns, returns)
-    length = f"up to {args.horizon:,} steps, " if args.horizon else "length and "
-    conclude(certificate, f"the policy behind this file ({length}discount as recorded)")
-    return certificate
+def doubts_about_returns(values: np.ndarray) -> list[Doubt]:
+    """Signs that these, in the file's order, are not independent episodes of one frozen policy."""
+    doubts, frozen = [], "play new episodes with a frozen policy"
+    if not was_sorted(values):
+        if way := drift(values, 1e-3):
+            seen = f"the outcomes get {'better' if way > 0 else 'worse'} through the file, as in training"
+            doubts.append(Doubt(seen, frozen, "assume_one_policy"))
+        elif comes_in_runs(values, 5e-4):
+            seen = "good outcomes come in runs, as in training, in a moving average or in one episode's steps"
+            doubts.append(Doubt(seen, frozen, "assume_one_policy"))
+    if len(values) > 1 and not np.ptp(values) and float(f"{values[0]:.4g}") != values[0] != round(values[0]):
+        seen = f"every episode has the very same outcome, {abs(values[0]):.8g}"
+        doubts.append(Doubt(seen, "give each episode its own seed", "one_scenario"))
+    if repeats_beyond_chance(values):
+        doubts.append(COPIES)
+    return doubts
 
 
-def certify_returns(args: Args) -> Certificate:
-    floor = declared_floor(args, args.horizon)
-    if floor is None:
-        require_floor(args, "threshold cvar")
-    sheet = Sheet(args.source, args.decimal, args.encoding, args.sheet)
-    returns, column = read_returns_column(sheet, args.column, args.skip_empty)
-    if floor is None and len(returns) < (needed := episodes_for_tail("quantile", args.quantile or 0.05, args.delta)):
-        other = f"With a floor, any number bound the mean: {FLOOR_FLAGS}."
-        refuse(f"{args.source} has {len(returns):,} returns, and at least {needed:,} are needed. {other}")
-    require_tail_episodes(args, len(returns))
-    if column:
-        tell(f"note: the returns are the column {column!r}.")
-    certificate = returns_certificate(returns, args)
-    certificate.update(source=args.source, source_sha256=file_sha256(args.source), column=column or None)
-    for doubt in sheet.warnings + doubts_about_returns(returns, column):
-        warn(certificate, doubt)
-    return certificate
+def read_returns(
+    table: Table, layout: Layout, claim: Claim, column: str | None = None, skip_empty: bool = False
+) -> Returns:
+    """Refuses, with all of the table's questions, unless every one is settled."""
+    find_returns_header(table, column)
+    index = choose_column(table, column)
+    ask_which_way(table, index, claim)
+    margin = Margin(table, layout, {index})
+    values, skipped = read_rows(table, index, margin, skip_empty)
+    reading, lengths = Reading(len(values), name := table.names[index]), np.ones(len(values), np.int32)
+
+    jumps = np.diff(margin.lines)
+    if len(table.names) == 1 and (jumps > 1).any() and (jumps != jumps[0]).any():  # and not just double spacing
+        skipped += int((jumps - 1).sum())
+        if not skip_empty:
+            cure = "If it stands for an episode, put its return in. If not, give --skip-empty."
+            table.ask(margin.lines[:-1][jumps > 1][0] + 1, None, f"it is empty. {cure}")
+    if skipped:
+        reading.assumptions.append(f"none of the {skipped:,} rows that were skipped for having no return is an episode")
+    rows = np.arange(len(values), dtype=np.int32)
+    if rows_are_steps(table, index, margin):
+        lengths = lengths_of_episodes(table, margin, reading)
+        if lengths.max() > (claim.horizon or math.inf):
+            table.ask(margin.lines[lengths.cumsum()[lengths.argmax()] - 1], None, "the episode is longer than --horizon.")
+        if claim.reward_min is not None and values.min() < claim.reward_min and claim.return_min is None:
+            seen = f"a step paid {values.min():.8g}, below --reward-min"
+            reading.doubts.append(Doubt(seen, "a floor must come from the reward's definition"))
+        reading.doubts += margin.doubts_about_ends(rows, lengths, claim.horizon)
+        reading.doubts += doubts_about_rewards(values, lengths, name)
+        values = np.add.reduceat(values, lengths.cumsum() - lengths)
+    else:
+        check_ids(table, margin)
+        check_edges(table, index, margin, values, claim)
+        if names.NOT_ONE_EPISODE.search(name) and not layout.rows:
+            table.questions.append(
+                f"{name!r} is named like an average or the best of several episodes, which no bound here is about. "
+                "Give single episodes' returns, or --rows episodes if each row is one."
+            )
+    groups = margin.groups(rows, lengths, reading)
+    if table.questions:
+        table.refuse_all()
+    values = claim.sign * values + 0.0
+    reading.doubts += doubts_about_columns(table, margin, lengths.cumsum() - lengths, groups is not None)
+    reading.doubts += [] if skipped else margin.doubts_about_numbering()
+    reading.doubts += doubts_about_returns(group_means(values, groups))
+    return Returns(values, groups, reading)

@@ -1,31 +1,17 @@
-"""Parquet, Excel and NumPy files, written out as text with tabs, so that one reader checks every table alike."""
+"""Tables whose cells have types: Parquet, NumPy and workbooks. Each library is imported when its format is met."""
 
-import csv
-import io
 import re
 import zipfile
-from collections.abc import Callable
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Collection, Iterator
+from typing import Any
 
 import numpy as np
 
 from pb_certify.errors import refuse, tell
+from pb_certify.tables.cells import Cells, spelled
+from pb_certify.tables.table import Chunk, Layout, Table
 
-if TYPE_CHECKING:
-    import pyarrow
-
-CheckSize = Callable[[int, int], None]  # refuses so many rows or bytes, if they are too many
-
-
-def binary_kind(path: str) -> str | None:
-    """By the file's content, since names are often wrong. None for anything that may be text."""
-    with open(path, "rb") as file:
-        start = file.read(8)
-    if start.startswith(b"PK\x03\x04"):
-        with zipfile.ZipFile(path) as archive:
-            return "NumPy" if all(name.endswith(".npy") for name in archive.namelist()) else "workbook"
-    kinds = {b"PAR1": "Parquet", b"\x93NUMPY": "NumPy", b"\xd0\xcf\x11\xe0": "workbook"}
-    return next((kind for magic, kind in kinds.items() if start.startswith(magic)), None)
+CHUNK = 65_536  # rows
 
 
 def unpacked_size(path: str) -> int:
@@ -35,87 +21,152 @@ def unpacked_size(path: str) -> int:
         return sum(member.file_size for member in archive.infolist())
 
 
-def write_batch(batch: "pyarrow.RecordBatch", text: IO[bytes]) -> None:
-    import pyarrow.csv
-
-    for place, field in enumerate(batch.schema):
-        if pyarrow.types.is_nested(field.type) or "binary" in str(field.type):  # a fault only if it is wanted
-            batch = batch.set_column(place, field.name, pyarrow.repeat(f"a {field.type}", len(batch)))
-    pyarrow.csv.write_csv(batch, text, pyarrow.csv.WriteOptions(include_header=False, delimiter="\t"))
+def text_of(value: Any) -> str:
+    """Of what is no number: text, bytes, a date or a list. Values that differ get texts that differ."""
+    if isinstance(value, bytes):
+        return value.decode() if value.decode(errors="ignore").encode() == value else f"bytes {value.hex()}"
+    return "" if value is None else str(value)
 
 
-def parquet_as_text(path: str, text: IO[bytes], check_size: CheckSize) -> list[str]:
-    import pyarrow.parquet
+class ParquetTable(Table):
+    named_columns = True
 
-    with pyarrow.parquet.ParquetFile(path) as file:
-        check_size(file.metadata.num_rows, 0)
-        names = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
-        for batch in file.iter_batches(columns=names):
-            write_batch(batch, text)
-            check_size(0, text.tell())
-    return names
+    def __init__(self, path: str, layout: Layout) -> None:
+        import pyarrow.parquet
 
+        super().__init__(path, layout)
+        with pyarrow.parquet.ParquetFile(path) as file:
+            facts = file.metadata
+            self.check_size(facts.num_rows, sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups)))
+            fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
+        if not facts.num_rows:
+            refuse(f"{path} has a header and no rows.")
+        self.names = [field.name for field in fields]
+        self.wide = {i for i, field in enumerate(fields) if getattr(field.type, "storage_type", field.type).num_fields}
 
-def numpy_columns(path: str) -> dict[str, np.ndarray]:
-    """Each flat array, or field of a record array. Nothing is ever unpickled."""
-    content = np.load(path, mmap_mode="r", allow_pickle=False)
-    if isinstance(content, np.ndarray):
-        arrays = {name: content[name] for name in content.dtype.names} if content.dtype.names else {"": content}
-    elif {"results", "timesteps"} <= set(content):  # Stable-Baselines3: a row for each evaluation during training
-        tell("note: of `results`, only the last evaluation is read; the others were of earlier policies.")
-        arrays = {"results": content["results"][-1]}
-    else:
-        arrays = dict(content)
-    flat = {name: array.ravel() for name, array in arrays.items() if array.ndim and array.size == max(array.shape)}
-    if len({len(array) for array in flat.values()}) != 1:
-        shapes = ", ".join(f"{name} {array.shape}".strip() for name, array in arrays.items())
-        refuse(f"{path} holds arrays of shape {shapes}: save flat ones of one length, with a value for each row.")
-    return flat
+    def chunks(self, wanted: Collection[int]) -> Iterator[Chunk]:
+        import pyarrow.parquet
 
+        done = 0
+        with pyarrow.parquet.ParquetFile(self.path) as file:
+            for batch in file.iter_batches(CHUNK, columns=[self.names[i] for i in wanted]):
+                lines, done = np.arange(done, done + len(batch), dtype=np.int32) + 1, done + len(batch)
+                yield lines, {i: self.cells_of(batch.column(self.names[i])) for i in wanted}
 
-def numpy_as_text(path: str, text: IO[bytes], check_size: CheckSize) -> list[str]:
-    import pyarrow
+    @staticmethod
+    def cells_of(array: Any) -> Cells:
+        from pyarrow import types
 
-    check_size(0, unpacked_size(path))
-    columns = numpy_columns(path)
-    rows = len(next(iter(columns.values())))
-    check_size(rows, 0)
-    for first in range(0, rows, 65_536):
-        parts = [array[first : first + 65_536] for array in columns.values()]
-        native = [part.astype(str if part.dtype.kind == "S" else part.dtype.newbyteorder("=")) for part in parts]
-        write_batch(pyarrow.record_batch(native, list(columns)), text)
-    return list(columns)
-
-
-def cell_text(cell: Any, decimal: str) -> str:
-    """A number that a cell holds as such must not look as if it had a thousands separator."""
-    if not isinstance(cell, float):
-        return " ".join(str(cell).splitlines())
-    return re.sub(r"^-?[1-9]\d{0,2}\.\d{3}$", r"\g<0>0", repr(cell).removesuffix(".0")).replace(".", decimal)
+        if types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if types.is_decimal(array.type):
+            return np.array(["" if value is None else float(value) for value in array.to_pylist()], object)
+        if types.is_temporal(array.type):  # Python has no nanoseconds
+            array = array.cast("string")
+        if not (types.is_integer(array.type) or types.is_floating(array.type) or types.is_boolean(array.type)):
+            return [*map(text_of, array.to_pylist())]
+        values = array.drop_null().to_numpy(zero_copy_only=False)
+        if not array.null_count:
+            return values
+        cells = np.full(len(array), "", object)
+        cells[array.is_valid().to_numpy(zero_copy_only=False)] = values
+        return cells
 
 
-def has_table(sheet: Any) -> bool:
-    """Whether several rows hold a number, which tells data from a page of notes."""
-    rows = sheet.to_python(nrows=100)
-    return sum(any(re.fullmatch(r"[-+\d.,e]+|True|False", str(cell)) for cell in row) for row in rows) > 2
+class ArrayTable(Table):
+    """Arrays with a row for each of their first indices, or the fields of a record array. Nothing is unpickled."""
+
+    named_columns = True
+
+    def __init__(self, path: str, layout: Layout) -> None:
+        super().__init__(path, layout)
+        self.check_size(0, unpacked_size(path))
+        content = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            arrays = {name: content[name] for name in content.dtype.names} if content.dtype.names else {"": content}
+        elif {"results", "timesteps"} <= set(content):  # Stable-Baselines3: a row for each evaluation during training
+            tell("note: of `results`, only the last evaluation is read; the others were of earlier policies.")
+            arrays = {"results": content["results"][-1]}
+        else:
+            arrays = dict(content)
+        flat = {name: array.ravel() for name, array in arrays.items() if array.ndim and array.size == max(array.shape)}
+        lengths = {len(array) for array in flat.values()}
+        if len(lengths) != 1 or lengths == {0}:
+            shapes = ", ".join(f"{name} {array.shape}".strip() for name, array in arrays.items())
+            refuse(f"{path} holds arrays of shape {shapes}: save flat ones of one length, with a value for each row.")
+        self.size = lengths.pop()
+        self.check_size(self.size, 0)
+        columns = {name: array for name, array in (arrays | flat).items() if array.shape[:1] == (self.size,)}
+        self.names, self.arrays = list(columns), list(columns.values())
+        self.wide = {i for i, array in enumerate(self.arrays) if array.ndim > 1}
+
+    def chunks(self, wanted: Collection[int]) -> Iterator[Chunk]:
+        for first in range(0, self.size, CHUNK):
+            lines = np.arange(first, min(first + CHUNK, self.size), dtype=np.int32) + 1
+            yield lines, {i: self.cells_of(self.arrays[i][first : first + CHUNK]) for i in wanted}
+
+    @staticmethod
+    def cells_of(array: np.ndarray) -> Cells:
+        if array.ndim == 1 and array.dtype.kind in "biuf":
+            return np.asarray(array)
+        return [*map(text_of, (array.astype(str) if array.dtype.kind in "mM" else array).tolist())]
 
 
-def workbook_as_text(path: str, text: IO[bytes], check_size: CheckSize, sheet: str | None, decimal: str) -> None:
-    """Every row, titles included, so that a line's number is its row's."""
-    import python_calamine
+class Workbook(Table):
+    def __init__(self, path: str, layout: Layout) -> None:
+        import python_calamine
 
-    check_size(0, unpacked_size(path))
-    with open(path, "rb") as file:
-        book = python_calamine.CalamineWorkbook.from_filelike(file)
-    sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names if sheet in (None, name)}
-    filled = [found for found in sheets.values() if len(sheets) == 1 or has_table(found)]
-    if len(filled) != 1:
-        refuse(f"{path} has the sheets {', '.join(map(repr, book.sheet_names))}: choose one with --sheet.")
-    if len(sheets) > 1:
-        tell(f"note: the table is the sheet {filled[0].name!r}.")
-    check_size(filled[0].total_height, 32 * filled[0].total_height * filled[0].total_width)
-    writer = csv.writer(wrapper := io.TextIOWrapper(text, "utf-8", newline=""), delimiter="\t", lineterminator="\n")
-    margin = (filled[0].start or (0, 0))[1]
-    for row in filled[0].to_python(skip_empty_area=False):
-        writer.writerow(cell_text(cell, decimal) for cell in row[margin:])
-    wrapper.detach()
+        super().__init__(path, layout)
+        self.check_size(0, unpacked_size(path))
+        with open(path, "rb") as file:
+            book = python_calamine.CalamineWorkbook.from_filelike(file)
+        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names if layout.sheet in (None, name)}
+        filled = [found for found in sheets.values() if len(sheets) == 1 or self.has_table(found)]
+        if len(filled) != 1:
+            refuse(f"{path} has the sheets {', '.join(map(repr, book.sheet_names))}: choose one with --sheet.")
+        sheet = filled[0]
+        if len(sheets) > 1:
+            tell(f"note: the table is the sheet {sheet.name!r}.")
+        self.check_size(sheet.total_height, 32 * sheet.total_height * sheet.total_width)
+        top, margin = sheet.start or (0, 0)
+        self.rows = [row[margin:] for row in sheet.to_python(skip_empty_area=False)]
+        if blank := {i for i, row in enumerate(self.rows) if i >= top and row.count("") == len(row)}:
+            self.show_errors(sheet.name, blank, margin)
+        lines = ("\t".join(" ".join(spelled(self.cell_of(cell)).split()) for cell in row) for row in self.rows[:300])
+        self.head = {number: line for number, line in enumerate(lines, 1) if line.strip()}
+
+    @staticmethod
+    def has_table(sheet: Any) -> bool:
+        """Whether several rows hold a number, which tells data from a page of notes."""
+        rows = sheet.to_python(nrows=100)
+        return sum(any(re.fullmatch(r"[-+\d.,e]+|True|False", str(cell)) for cell in row) for row in rows) > 2
+
+    @staticmethod
+    def cell_of(value: Any) -> str | float:
+        return value if type(value) in (int, float) else text_of(value)
+
+    def show_errors(self, name: str, blank: set[int], margin: int) -> None:
+        """To calamine, a row of errors such as #N/A is an empty row, which would be skipped. The slower openpyxl
+        tells them apart, in the files that it reads."""
+        import openpyxl
+
+        if not zipfile.is_zipfile(self.path) or "xl/workbook.xml" not in zipfile.ZipFile(self.path).namelist():
+            self.fail(min(blank) + 1, None, "the row is empty, or holds errors such as #N/A. Save the file as .xlsx.")
+        with open(self.path, "rb") as file:
+            sheet = openpyxl.load_workbook(file, read_only=True, data_only=True)[name]
+            width = len(self.rows[0])
+            rows = sheet.iter_rows(1, max(blank) + 1, margin + 1, margin + width, values_only=True)
+            for number, row in enumerate(rows):
+                if number in blank:
+                    self.rows[number] = [*map(text_of, row)]
+
+    def chunks(self, wanted: Collection[int]) -> Iterator[Chunk]:
+        numbered = enumerate(self.rows[self.header_line :], self.header_line + 1)
+        rows = {line: row for line, row in numbered if any(not isinstance(cell, str) or cell.strip() for cell in row)}
+        if not rows:
+            refuse(f"{self.path} has a header and no rows.")
+        for line, row in rows.items():
+            if any(str(cell).strip() for cell in row[len(self.names) :]):
+                self.fail(line, None, f"the row has a cell beyond the header's {len(self.names)}. Name its column.")
+        columns: dict[int, Cells] = {i: np.array([self.cell_of(row[i]) for row in rows.values()], object) for i in wanted}
+        yield np.array(list(rows), np.int32), columns

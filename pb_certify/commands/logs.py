@@ -6,13 +6,17 @@ from typing import Any
 import numpy as np
 
 from pb_certify.certificate.wording import Certificate
-from pb_certify.commands.options import Args, require_tail_episodes
+from pb_certify.commands.options import Args
+from pb_certify.certificate.claim import require_tail_episodes
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
 from pb_certify.logs.estimate import Target, doubly_robust
-from pb_certify.logs.importance import log_certificate, log_floor
-from pb_certify.logs.log import Log, read_log
-from pb_certify.logs.mistakes import check_and_mend, fixed_table, shares_episodes
+from pb_certify.logs.importance import log_certificate
+from pb_certify.logs.settings import check_log_settings
+from pb_certify.logs.log import Log
+from pb_certify.logs.reading import read_log
+from pb_certify.logs.mistakes import check_and_mend, shares_episodes
+from pb_certify.logs.probabilities import fixed_table
 from pb_certify.logs.models import estimate_behavior
 
 FEWEST_FOR_ESTIMATE = 30
@@ -44,27 +48,29 @@ def read_for_saved(args: Args) -> tuple[Log, Any, dict[str, Any]]:
     args = dataclasses.replace(args, features=args.features or own)
     known = known_labels(policy, saved, args.features)
     log = read_log(args.source, args, ["action"] if own else ["state", "action"], known)
-    same = not own and saved.get("log_fingerprint") == log.fingerprint()
-    if same or ("log_signature" in saved and shares_episodes(log, saved["log_signature"])):
+    learned_sign = -1 if saved.get("better") == "lower" else 1
+    as_learned = dataclasses.replace(log, columns=log.columns | {"reward": learned_sign * args.sign * log.columns["reward"] + 0.0})
+    same = not own and saved.get("log_fingerprint") == as_learned.fingerprint()
+    if same or ("log_signature" in saved and shares_episodes(as_learned, saved["log_signature"])):
         cure = "so a bound from it would be too high. Use only new episodes"
         refuse(f"the policy was learned from {args.source}, or from a log with some of its episodes, {cure}.")
     return log, policy, saved
 
 
 def certify_logs(args: Args) -> Certificate:
-    log_floor(args)
+    check_log_settings(args)
     assumptions = ["the policy was chosen without these episodes"]
     saved: dict[str, Any] = {}
     if args.policy:
         log, policy, saved = read_for_saved(args)
     else:
         modelled = ["action"] if args.features else ["state", "action"] if args.estimating else []
-        log = read_log(args.source, args, [*modelled, "target_prob"])
-    if args.estimating and len(log.lengths) < FEWEST_FOR_ESTIMATE:
-        refuse(f"{args.source} has {len(log.lengths)} episodes, and an estimate needs at least {FEWEST_FOR_ESTIMATE}.")
-    require_tail_episodes(args, len(log.lengths))
-    check_and_mend(log, args.estimating)
-    log = dataclasses.replace(log.subset(np.lexsort((log.keys(), log.contents()))), warnings=log.warnings)
+        log = read_log(args.source, args, modelled, target_column=args.target_prob_column)
+    if args.estimating and (units := log.units().max() + 1) < FEWEST_FOR_ESTIMATE:
+        refuse(f"{args.source} has {units} independent episodes, and an estimate needs at least {FEWEST_FOR_ESTIMATE}.")
+    require_tail_episodes(args, len(log.lengths), log.groups is not None)
+    check_and_mend(log, args)
+    log = log.subset(np.lexsort((log.keys(), log.contents())))
     if args.policy:
         from pb_certify.logs.saved_policy import saved_target
 

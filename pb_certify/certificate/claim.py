@@ -1,0 +1,132 @@
+"""What a user asks to have shown, and what they declare for it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Literal
+
+from pb_certify.bounds import episodes_for_tail
+from pb_certify.errors import flag, refuse
+
+FLOOR_FLAGS = (
+    "give --return-min (the least an episode can return), --reward-min (the least a step can pay) or --clip-below"
+)
+WORST_FLAG = "give --return-max, the worst that an episode can have"
+
+
+@dataclasses.dataclass(kw_only=True)
+class Claim:
+    """Where lower is better, outcomes are negated as they are read, so that every bound is a lower one. `sign`,
+    `ceiling` and `declared_floor` are in those terms, and the fields in the user's."""
+
+    delta: float = 0.05
+    """the chance that a statement is wrong"""
+    threshold: float | None = None
+    """the mean return that the certificate must show; exit code 3 if it does not"""
+    reward_min: float | None = None
+    """the lowest reward that a step can give, by the reward's definition"""
+    return_min: float | None = None
+    """the lowest return that a whole episode can have, by the reward's definition"""
+    return_max: float | None = None
+    """files: the highest return that an episode can have; with both limits, a log's policy must beat the logging one"""
+    clip_below: float | None = None
+    """bound the mean of max(return, this value), which needs no floor"""
+    quantile: float | None = None
+    """bound the return that all but this share of episodes reach; 0.05 if left out"""
+    cvar: float | None = None
+    """bound the mean return of this worst share of episodes; if left out, 0.1, and none for logs"""
+    seed: int | None = None
+    """seed of a policy's episodes (1 if left out), or of the split of a log (1, or a fresh one if it is sorted)"""
+    horizon: int | None = None
+    """files: the most steps that an episode can have"""
+    better: Literal["higher", "lower"] | None = None
+    """files: which way the outcome is good; with lower, --threshold is an upper limit"""
+    assume_independent: bool = False
+    """give a bound although one seed gave two episodes, or a file's episodes repeat; the statement says so"""
+    one_scenario: bool = False
+    """give a verdict although all episodes are the same; the statement says so"""
+    assume_one_policy: bool = False
+    """returns: they are all of one frozen policy, although they drift or a column names several"""
+    assume_complete: bool = False
+    """files: no episode was cut off or left out, although some have no end or their numbers have gaps"""
+    assume_step_rewards: bool = False
+    """files: each row has its own step's reward, although it looks like the episode's outcome"""
+    assume_recorded_probs: bool = False
+    """logs: the probabilities are the recorded ones with all their digits, although they look fitted or rounded"""
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.better == "lower" else 1
+
+    @property
+    def ceiling(self) -> float | None:
+        """The best that an episode can return."""
+        best = self.return_min if self.better == "lower" else self.return_max
+        return None if best is None else self.sign * best + 0.0
+
+
+def check_claim(claim: Claim) -> None:
+    if 0.5 <= claim.delta < 1:
+        meant = f"for {100 * claim.delta:.10g}% confidence, give --delta {1 - claim.delta:.10g}"
+        refuse(f"--delta is the chance that a statement is wrong, and must be below 0.5: {meant}.")
+    rules: list[tuple[str, Callable[[float], bool], str]] = [
+        ("delta", lambda x: 1e-300 < x < 0.5, "between 0 and 0.5 (0.05 gives 95% confidence)"),
+        ("quantile", lambda x: 1e-12 < x < 1, "between 0 and 1 (0.05 is the worst 5% of episodes)"),
+        ("cvar", lambda x: 1e-12 < x <= 1, "between 0 and 1 (0.1 is the worst 10% of episodes)"),
+        ("threshold reward_min return_min return_max clip_below", math.isfinite, "a finite number"),
+        ("horizon max_episode_steps episodes", lambda x: 1 <= x <= 10**12, "from 1 to 10^12"),
+        ("seed workers", lambda x: x >= 0, "0 or more"),
+    ]
+    for names, holds, wanted in rules:
+        for name in names.split():
+            if (value := getattr(claim, name, None)) is not None and not holds(value):
+                refuse(f"{flag(name)} must be {wanted}, not {value}.")
+    if claim.better not in (None, "higher", "lower"):
+        refuse(f"--better must be higher or lower, not {claim.better!r}.")
+    if claim.better == "lower" and (claim.reward_min, claim.clip_below) != (None, None):
+        refuse(f"with --better lower, --reward-min and --clip-below limit the good side: {WORST_FLAG}.")
+    if claim.clip_below is not None and (claim.reward_min, claim.return_min) != (None, None):
+        refuse("--clip-below takes the place of a floor: give it, or --return-min and --reward-min, and not both.")
+    if claim.clip_below is not None and claim.threshold is not None and claim.threshold <= claim.clip_below:
+        refuse(f"--threshold must be above --clip-below, which any policy reaches, not {claim.threshold}.")
+    if claim.return_max is not None:
+        lowest = claim.return_min if claim.better == "lower" else declared_floor(claim, claim.horizon)
+        if lowest is not None and claim.return_max <= lowest:
+            refuse(f"--return-max must be above the floor of {lowest:g}, not {claim.return_max:g}.")
+
+
+def declared_floor(claim: Claim, horizon: int | None) -> float | None:
+    """The higher of the floors that --return-min and --reward-min give; or --clip-below, which makes one."""
+    if claim.better == "lower":
+        return None if claim.return_max is None else 0.0 - claim.return_max
+    if claim.clip_below is not None:
+        return float(claim.clip_below)
+    floors = [] if claim.return_min is None else [claim.return_min]
+    if claim.reward_min is not None:
+        if claim.reward_min < 0 and horizon is None:
+            refuse("--reward-min below 0 needs --horizon, the most steps that an episode can have.")
+        floors.append(min(0.0, claim.reward_min) * (horizon or 1))  # an episode may end early, so gains add nothing
+    if floors and not math.isfinite(max(floors)):
+        refuse("--reward-min times the horizon is too large a number: rescale the rewards.")
+    return float(max(floors)) if floors else None
+
+
+def floor_questions(claim: Claim, names: str) -> list[str]:
+    """There is no floor that can be trusted: the first of the named settings that was given, and needs one."""
+    need = f"a limit: {WORST_FLAG}" if claim.better == "lower" else f"a floor: {FLOOR_FLAGS}"
+    return [f"{flag(name)} needs {need}." for name in names.split() if getattr(claim, name) is not None][:1]
+
+
+def require_floor(claim: Claim, names: str) -> None:
+    for question in floor_questions(claim, names):
+        refuse(question)
+
+
+def require_tail_episodes(claim: Claim, count: int, grouped: bool = False) -> None:
+    """A tail statement that was asked for by name must be possible."""
+    for name in "quantile", "cvar":
+        level = getattr(claim, name)
+        if level and grouped:
+            refuse(f"{flag(name)} is about single episodes, and needs them to be independent: leave it out.")
+        if level and count < (needed := episodes_for_tail(name, level, claim.delta)):
+            refuse(f"{flag(name)} {level} needs at least {needed:,} episodes at this --delta, and there are {count:,}.")

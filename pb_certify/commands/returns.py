@@ -1,0 +1,63 @@
+"""`certify.py returns`: a certificate from a file of returns."""
+
+import numpy as np
+
+from pb_certify.bounds import episodes_for_tail
+from pb_certify.certificate.claim import (
+    FLOOR_FLAGS,
+    WORST_FLAG,
+    Claim,
+    declared_floor,
+    floor_questions,
+    require_tail_episodes,
+)
+from pb_certify.certificate.doubts import weigh
+from pb_certify.certificate.wording import (
+    Certificate,
+    add_bounds,
+    blank_certificate,
+    ceiling_fault,
+    conclude,
+    in_own_units,
+)
+from pb_certify.commands.options import Args
+from pb_certify.errors import refuse
+from pb_certify.files import file_sha256
+from pb_certify.tables.episodes import group_means
+from pb_certify.tables.formats import open_table
+from pb_certify.tables.returns import Returns, read_returns
+
+
+def returns_certificate(returns: Returns, claim: Claim) -> Certificate:
+    values, groups, reading = returns.values, returns.groups, returns.reading
+    certificate = blank_certificate(
+        claim, "returns", declared_floor(claim, claim.horizon), gamma=None, **reading.facts(len(values), groups, claim)
+    )
+    independent = "independent episodes" if groups is None else f"independent values of {reading.group_column!r}, and"
+    certificate["assumptions"] += [
+        f"the returns are from {independent} of one frozen policy, with none left out",
+        *reading.assumptions,
+    ]
+    values = np.sort(values) if groups is None else values  # so that not even a sum's last digit depends on the order
+    add_bounds(certificate, values[:0], values, values, lambda each: np.sort(group_means(each, groups)))
+    certificate["withheld"] = certificate["withheld"] or ceiling_fault(claim, float(values.max()))
+    weigh(certificate, claim, reading.doubts)
+    length = f"up to {claim.horizon:,} steps, " if claim.horizon else "length and "
+    conclude(certificate, f"the policy behind this file ({length}discount as recorded)")
+    return in_own_units(certificate)
+
+
+def certify_returns(args: Args) -> Certificate:
+    floor, table = declared_floor(args, args.horizon), open_table(args.source, args)
+    table.questions += floor_questions(args, "threshold cvar") if floor is None else []
+    returns = read_returns(table, args, args, args.column, args.skip_empty)
+    count, cure = len(returns.values), WORST_FLAG if args.better == "lower" else FLOOR_FLAGS
+    if floor is None and returns.groups is not None:
+        refuse(f"with groups, only the mean can be bounded: {cure}.")
+    if floor is None and count < (needed := episodes_for_tail("quantile", args.quantile or 0.05, args.delta)):
+        other = f"With a floor, any number bound the mean: {cure}."
+        refuse(f"{args.source} has {count:,} returns, and at least {needed:,} are needed. {other}")
+    require_tail_episodes(args, count, returns.groups is not None)
+    certificate = returns_certificate(returns, args)
+    certificate.update(source=args.source, source_sha256=file_sha256(args.source))
+    return certificate

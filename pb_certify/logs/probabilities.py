@@ -1,0 +1,160 @@
+"""What a log shows about its own probabilities: that they were rounded, or that its actions contradict them."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from pb_certify.certificate.doubts import Doubt
+from pb_certify.logs.log import FEATURE, Log
+
+MOST_PAIRS = 10_000_000  # of a state and an action
+EXACT = 1e-6  # probabilities that agree this well count as equal
+BETS = np.array([0.95, *0.5 ** np.arange(1, 13)])
+SURPRISE = 1e6  # a check that withholds a certificate errs in one log in so many
+WRONG_PROBABILITIES = "each probability must be the one with which that row's action was drawn, with all its digits"
+
+
+def fixed_table(state: np.ndarray, action: np.ndarray, values: np.ndarray) -> np.ndarray | None:
+    """(states, actions): the one value that each pair has, and 0 for a pair never seen. None if a pair has several."""
+    shape = int(state.max()) + 1, int(action.max()) + 1
+    if math.prod(shape) > MOST_PAIRS:
+        return None
+    table = np.zeros(shape)
+    table[state, action] = values
+    return table if np.allclose(table[state, action], values, rtol=EXACT, atol=0) else None
+
+
+def half_units(values: np.ndarray) -> np.ndarray:
+    """How far rounding can have moved each probability, by the decimals or the significant digits that all show."""
+    distinct, place = np.unique(values, return_inverse=True)
+    slack, first_digit = np.zeros(len(distinct)), np.floor(np.log10(np.where(distinct > 0, distinct, 1e-9))) + 1
+    for scale in 1.0, 10**first_digit:
+        for unit in (scale * 10.0**-digits for digits in range(1, 6)):
+            if np.allclose(distinct / unit, (distinct / unit).round(), rtol=2e-7, atol=0):
+                slack = np.maximum(slack, unit / 2)
+                break
+    return np.where(distinct < 1, slack, 0)[place]
+
+
+def rounded_sum(log: Log, name: str, slack: np.ndarray) -> float | None:
+    """A state's total probability, if totals miss 1 as by rounding, and no unseen action explains it."""
+    action = log.columns["action"]
+    state = log.columns.get("state", np.zeros_like(action))
+    table, slacks = fixed_table(state, action, log.columns[name]), fixed_table(state, action, slack)
+    if table is None or slacks is None:
+        return None
+    sums, visits = table.sum(1), np.bincount(state)
+    off = (abs(sums - 1) > EXACT) & (abs(sums - 1) < slacks.sum(1) - 1e-12)
+    unexplained = off & ((sums > 1) | (np.minimum(sums, 1) ** visits < 0.01 / len(sums)))
+    if unexplained.any() or visits[off].sum() > len(state) / 2:
+        return float(sums[np.argmax(off * visits)])
+    return None
+
+
+def allow_for_rounding(log: Log, declared_exact: bool) -> None:
+    """Where the probabilities were or may have been rounded, move each to the end of its range that lowers bounds."""
+    for name in (name for name in ("behavior_prob", "target_prob") if name in log.columns):
+        values, slack = log.columns[name], half_units(log.columns[name])
+        if not slack.any():
+            continue
+        if "action" in log.columns and (total := rounded_sum(log, name, slack)) is not None:
+            seen, cure = f"is rounded: a state's probabilities sum to {total:.6g}", ""
+        elif name == "behavior_prob" and len(np.unique(values)) > 20 and (slack > 0.05 * values).any():
+            seen, cure = "has few digits, and may be rounded", ", or give --assume-recorded-probs if these are all"
+            if declared_exact:
+                log.reading.assumptions.append("the probabilities have all their digits, although those are few")
+                continue
+        else:
+            continue
+        if name == "behavior_prob":
+            log.columns["rounding"] = slack
+        else:
+            log.columns[name] = np.maximum(values - slack, 0)
+        log.reading.warnings.append(
+            f"{name} {seen}. The bounds allow for that, and are lower for it; save all the digits{cure}"
+        )
+
+
+def above_one(values: np.ndarray) -> bool:
+    """Whether bets show that non-negative values, each with a mean of at most 1 given those before it, have not."""
+    wealth = [np.log1p(bet * (values - 1)).sum() for bet in BETS]
+    return bool(max(wealth) > math.log(SURPRISE * len(wealth)))
+
+
+def odds_against(log: Log) -> np.ndarray:
+    """For each step, 1 over the most that its probability can have been."""
+    logged = log.columns["behavior_prob"]
+    return 1 / np.maximum(logged + np.minimum(half_units(logged), 0.005), 1e-100)
+
+
+def repeats_its_action(log: Log) -> bool:
+    """If the probabilities are true, 1(the action is the one before) / probability averages at most 1."""
+    action, later = log.columns["action"], np.flatnonzero(log.columns["step"] > 0)
+    return above_one((action[later] == action[later - 1]) * odds_against(log)[later])
+
+
+def neighbours(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Places with one key, in pairs, along an order that has nothing to do with the file's."""
+    order = np.random.default_rng(0).permutation(len(keys))
+    order = order[keys[order].argsort(stable=True)]
+    same = keys[order[1:]] == keys[order[:-1]]
+    return order[:-1][same], order[1:][same]
+
+
+def shares_actions(log: Log, keys: np.ndarray, firsts: np.ndarray) -> bool:
+    """Whether episodes with one key were given their action together, as in a trial that randomised whole wards.
+    `keys` is a column's, for the file's first rows at least; `firsts` has each episode's first row there."""
+    known = firsts < len(keys)
+    starts, (earlier, later) = log.starts[known], neighbours(keys[firsts[known]])
+    action = log.columns["action"][starts]
+    same = action[earlier] == action[later]
+    if not len(same) or same.mean() < 0.9 or len(starts) - len(later) <= log.columns["action"].max() + 2:
+        return False  # with so few values, the column may be the action under another name
+    return above_one(same / log.columns["behavior_prob"][starts[later]])
+
+
+def kinds_of_row(log: Log) -> Iterator[tuple[str, np.ndarray]]:
+    """Ways to sort the steps by what was known before the action, each with a few words for it."""
+    yield "", np.zeros(len(log.columns["action"]), np.int64)
+    if "state" in log.columns:
+        yield " in one state", log.columns["state"].astype(np.int64)
+    for key in log.features:
+        values = log.columns[key]
+        if key not in log.labels:
+            edges = np.unique(np.nanquantile(values, [0.05, 0.25, 0.5, 0.75, 0.95], method="lower"))
+            values = np.where(np.isnan(values), len(edges) + 1, edges.searchsorted(values))
+        yield f" at some values of {key.removeprefix(FEATURE)!r}", values.astype(np.int64)
+
+
+def overused_action(log: Log) -> str | None:
+    """If the probabilities are true, 1(action = a) / probability averages at most 1, for every a and kind of row."""
+    action, odds = log.columns["action"], 1 / np.maximum(log.behavior(), 1e-100)
+    size, gains = int(action.max()) + 1, [np.log1p(bet * (odds - 1)) - math.log1p(-bet) for bet in BETS[1::2]]
+    for where, kind in kinds_of_row(log):
+        pairs, pair = np.unique(kind * size + action, return_inverse=True)
+        rows = np.bincount(kind)[pairs // size]
+        wealth = np.max([np.bincount(pair, gain) + rows * math.log1p(-bet) for bet, gain in zip(BETS[1::2], gains, strict=True)], 0)
+        if wealth.max() > math.log(SURPRISE * len(pairs) * len(gains)):
+            worst = int(wealth.argmax())
+            which = f"the action {log.labels['action'][pairs[worst] % size]!r}" if "action" in log.labels else "one action"
+            return f"{which} was taken {odds[pair == worst].sum() / rows[worst]:.3g} times as often{where} as its probability says"
+    return None
+
+
+def doubts_about_probabilities(log: Log) -> list[Doubt]:
+    """Where the actions rule them out. A group may have shared its draws, so one episode stands for it."""
+    if "action" not in log.columns:
+        return []
+    if log.groups is not None:
+        order = np.random.default_rng(0).permutation(len(log.lengths))
+        log = log.subset(order[np.unique(log.groups[order], return_index=True)[1]])
+    seen = overused_action(log) if log.columns["action"].any() else None
+    if not seen and repeats_its_action(log):
+        seen = "an episode keeps its action more often than the probabilities allow"
+    if not seen and log.features:
+        at_start = Log({name: log.columns[name][log.starts] for name in ("step", *log.features)}, np.ones_like(log.lengths), {})
+        earlier, later = (log.starts[side] for side in neighbours(at_start.keys(log.features)))
+        if above_one((log.columns["action"][earlier] == log.columns["action"][later]) * odds_against(log)[later]):
+            seen = "rows with the same features share their action more than the probabilities allow, as one patient's would"
+    return [Doubt(seen, WRONG_PROBABILITIES)] if seen else []

@@ -1,0 +1,53 @@
+"""What a user says about a log, beside the claim and the file's layout."""
+
+import dataclasses
+
+from pb_certify.certificate.claim import Claim, declared_floor
+from pb_certify.errors import flag, refuse
+from pb_certify.logs.log import LARGEST
+from pb_certify.tables.table import Layout
+
+
+@dataclasses.dataclass(kw_only=True)
+class LogSettings(Layout, Claim):
+    estimate_behavior: bool = False
+    """logs: estimate the logging policy from the log, in place of behavior_prob; gives an ESTIMATE and no verdict"""
+    estimated_probs: bool = False
+    """logs: behavior_prob holds your own estimates, and not recorded probabilities; gives an ESTIMATE and no verdict"""
+    one_decision: bool = False
+    """logs: an episode's action was chosen once, in its first row, and stands in the others"""
+    features: tuple[str, ...] = ()
+    """logs: columns of numbers or categories, known before the action, that take the place of the state"""
+    episode_column: str = "episode"
+    """logs: the column that names the episode"""
+    step_column: str = "step"
+    """logs: the column that numbers an episode's steps, from 0 or from 1"""
+    state_column: str = "state"
+    """logs: the column of states"""
+    action_column: str = "action"
+    """logs: the column of actions"""
+    reward_column: str = "reward"
+    """logs: the column of rewards"""
+    behavior_prob_column: str = "behavior_prob"
+    """logs: the column with the logging policy's probability of the logged action"""
+
+    @property
+    def estimating(self) -> bool:
+        """Whether the logging policy's probabilities are estimates, which allow no certificate."""
+        return self.estimate_behavior or self.estimated_probs
+
+    @property
+    def floor(self) -> float | None:
+        return declared_floor(self, self.horizon)
+
+
+def check_log_settings(settings: LogSettings) -> None:
+    if settings.estimate_behavior and settings.estimated_probs:
+        refuse("--estimate-behavior estimates the probabilities, and --estimated-probs reads yours: give one.")
+    for name in ("threshold", "clip_below", "quantile", "cvar") if settings.estimating else ():
+        if getattr(settings, name) is not None:
+            refuse(f"estimated probabilities give an estimate of the mean and no verdict: leave out {flag(name)}.")
+    if len(set(settings.features)) < len(settings.features):
+        refuse("--features names a column twice.")
+    if max(abs(settings.floor or 0), abs(settings.ceiling or 0)) > LARGEST:
+        refuse(f"the floor and --return-max must be within ±{LARGEST:g}: rescale the rewards.")

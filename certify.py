@@ -2,8 +2,9 @@
 # requires-python = ">=3.11"
 # dependencies = [
 #   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "jinja2>=3.1", "joblib>=1.4",
-#   "matplotlib>=3.8", "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "pyarrow>=17",
-#   "python-calamine>=0.3", "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2",
+#   "matplotlib>=3.8", "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "openpyxl>=3.1",
+#   "pyarrow>=17", "python-calamine>=0.3", "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66",
+#   "tyro>=1.0,<2",
 # ]
 # ///
 """Lower bounds on the return of any policy, which hold with probability 1 - delta, and a verdict against a threshold.
@@ -18,49 +19,22 @@
 From Python, `load_policy(path)` gives a saved policy, and `lower_bound(returns, floor)` bounds the mean of an array.
 """
 
-import importlib
+from pathlib import Path
 from typing import Any
 
-# Where each name lives in pb_certify. A module is imported when one of its names is first used, so that a command
-# which reads a file does not wait for torch.
-HOMES = {
-    "errors": "RunError refuse flag require_memory tell",
-    "files": "FORMAT write_bytes write_json",
-    "commands.options": "Json Options Args SETTINGS_FOR check_options declared_floor FLOOR_FLAGS require_floor "
-    "require_tail_episodes",
-    "bounds": "FEWEST_EPISODES pilot_size clopper_pearson betting_bound below_floor mean_bound quantile_bound "
-    "cvar_bound exponent_of scaled_mean_bound mean_and_std shuffle split_pilot lower_bound "
-    "episodes_for_tail episodes_to_pass fault_in",
-    "certificate.wording": "Certificate round_down confidence FLOOR_SOURCES blank_certificate doubts_about_floor "
-    "conclude advice add_bounds summary",
-    "commands.output": "check_out deliver",
-    "tables.sheet": "MOST_LINES MOST_BYTES ONE_COLUMN NUMBER MISSING read_number is_number plain_name split_line Sheet",
-    "tables.returns": "RETURN_NAME SUMMARY_ROW find_returns_header choose_column read_returns doubts_about_returns "
-    "certify_returns",
-    "logs.log": "Label LARGEST RANGES OTHER_CURES Log find_log_columns read_labels read_log_columns "
-    "check_steps read_log",
-    "logs.importance": "log_floor effective_size weights_too_large improvement "
-    "describe_overlap add_weighted_bounds advise_on_logs log_certificate",
-    "gaffke": "gaffke_bound",
-    "tails": "tail_mean_bound weighted_quantile_bound weighted_cvar_bound",
-    "logs.given_policy": "certify_logs",
-    "logs.saved_policy": "known_labels target_probabilities",
-    "policies.saved": "load_policy",
-    "commands.main": "main run_command certify_cli",
-}
-HOME_OF = {name: module for module, names in HOMES.items() for name in names.split()}
-__all__ = list(HOME_OF)
+from pb_certify.bounds import lower_bound
+from pb_certify.commands.main import certify_cli, main
+from pb_certify.commands.options import Args
+
+__all__ = ["Args", "load_policy", "lower_bound", "main"]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in HOME_OF:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"pb_certify.{HOME_OF[name]}"), name)
+def load_policy(path: str | Path) -> Any:
+    """`policy(obs, info) -> action`, from a run folder or a policy.pt."""
+    from pb_certify.policies import saved  # a command that reads a file need not wait for torch
 
-
-def __dir__() -> list[str]:
-    return __all__
+    return saved.load_policy(path)
 
 
 if __name__ == "__main__":
-    __getattr__("certify_cli")()
+    certify_cli()

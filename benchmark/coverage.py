@@ -18,10 +18,12 @@ import scipy.stats
 import tyro
 from tqdm import trange
 
-import certify
 import pb_sac_discrete as pb_sac
 from benchmark import exact_coverage
 from benchmark.sepsis_value import sepsis, sepsis_tables
+from pb_certify.bounds import quantile_bound
+from pb_certify.errors import refuse
+from pb_certify.tails import tail_mean_bound
 
 HORIZON, DELTA, CYCLES = 75, 0.05, 15
 TRAINING_EPISODES = 267  # of 75 steps: the 20,000 steps before the first cycle
@@ -166,9 +168,9 @@ def one_batch(name: str, args: Args, rng: np.random.Generator) -> Iterator[tuple
     guessed = bound if observed == true["floor"] else mean_certificate(returns, n, observed, DELTA)
     yield "Certificate with an observed floor", true["mean"] - guessed
     yield OURS[0], true["mean"] - bound
-    quantile = certify.quantile_bound(counted, env.level, DELTA)
+    quantile = quantile_bound(counted, env.level, DELTA)
     yield OURS[1], math.inf if quantile is None else true["quantile"] - round(quantile, 4)
-    yield OURS[2], true["cvar"] - certify.tail_mean_bound(counted, true["floor"], env.level, DELTA)
+    yield OURS[2], true["cvar"] - tail_mean_bound(counted, true["floor"], env.level, DELTA)
 
     size = pb_sac.pilot_size(args.cycle_episodes) + args.cycle_episodes
     cycles = pb_sac.discounted_returns(*env.play(CYCLES * size, rng), env.gamma).reshape(CYCLES, size)
@@ -196,9 +198,9 @@ def failure_rate(failures: np.ndarray) -> str:
 
 def main(args: Args) -> int:
     if min(args.repetitions, args.episodes, args.cycle_episodes) < 2:
-        certify.refuse("--repetitions, --episodes and --cycle-episodes must be at least 2.")
+        refuse("--repetitions, --episodes and --cycle-episodes must be at least 2.")
     if min(args.exact, default=1) < 1:
-        certify.refuse("--exact takes sizes of at least 1.")
+        refuse("--exact takes sizes of at least 1.")
     if args.exact:
         return int(not exact_coverage.print_table(args.exact))
     studies = [study(name, args) for name in ENVIRONMENTS]

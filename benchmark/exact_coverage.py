@@ -13,8 +13,13 @@ import numpy as np
 import scipy.special
 import scipy.stats
 
-import certify
-from pb_certify.tables.returns import returns_certificate
+from pb_certify.certificate.claim import Claim
+from pb_certify.commands.returns import returns_certificate
+from pb_certify.logs.importance import log_certificate
+from pb_certify.logs.log import Log
+from pb_certify.logs.settings import LogSettings
+from pb_certify.tables.episodes import Reading
+from pb_certify.tables.returns import Returns
 
 DELTA = 0.05
 VALUES = np.array([0, 0.5, 1])
@@ -24,7 +29,7 @@ Bound = Callable[[np.ndarray], float | None]
 
 
 def of_returns(values: np.ndarray) -> float | None:
-    return returns_certificate(values, certify.Args("returns", "", return_min=0, delta=DELTA))["lower_bound"]
+    return returns_certificate(Returns(values, None, Reading()), Claim(return_min=0, delta=DELTA))["lower_bound"]
 
 
 def of_log(values: np.ndarray, chance: float = 1.0) -> float | None:
@@ -33,9 +38,9 @@ def of_log(values: np.ndarray, chance: float = 1.0) -> float | None:
     n = len(values)
     taken = (values > 0) | (np.cumsum(values == 0) > (1 - chance) * n)
     columns = dict(step=np.zeros(n, int), reward=values, behavior_prob=np.where(taken, chance, 1 - chance))
-    log = certify.Log(columns, np.ones(n, int), {})
+    log = Log(columns, np.ones(n, int), {})
     with contextlib.redirect_stderr(io.StringIO()):
-        found = certify.log_certificate(log, log.weights(1.0 * taken), np.arange(n), certify.Options(return_min=0))
+        found = log_certificate(log, log.weights(1.0 * taken), np.arange(n), LogSettings(return_min=0))
     return found["lower_bound"] and found["lower_bound"] * chance
 
 

@@ -16,10 +16,14 @@ import numpy as np
 import tyro
 from tqdm import trange
 
-import certify
 import improve_offline
 from benchmark.coverage import failure_rate, too_often
 from benchmark.tabular import Steps, TabularProcess
+from pb_certify.commands.improve import improve
+from pb_certify.errors import refuse
+from pb_certify.logs.importance import log_certificate
+from pb_certify.logs.log import Log
+from pb_certify.logs.settings import LogSettings
 
 LOGGING = np.array([[0.5, 0.5], [0.7, 0.3], [0.4, 0.6], [1, 0], [1, 0]])
 TARGET = np.array([[0.3, 0.7], [0.5, 0.5], [0.2, 0.8], [1, 0], [1, 0]])
@@ -46,12 +50,12 @@ def ward(benefit: float) -> TabularProcess:
     return TabularProcess(transitions, rewards, np.array([0.5, 0.3, 0.2, 0, 0]), np.arange(5) >= 3)
 
 
-def as_log(steps: Steps) -> certify.Log:
+def as_log(steps: Steps) -> Log:
     columns = {name: column for name, column in steps.items() if name != "episode"}
-    return certify.Log(columns, np.bincount(steps["episode"]), {"state": [0, 1, 2], "action": [0, 1]})
+    return Log(columns, np.bincount(steps["episode"]), {"state": [0, 1, 2], "action": [0, 1]})
 
 
-def hidden_habits(episodes: int, rng: np.random.Generator) -> certify.Log:
+def hidden_habits(episodes: int, rng: np.random.Generator) -> Log:
     """Two steps, and no policy is better than another: the second takes back what the first action paid. Its state
     does not show that action, so a Markov model finds a gain."""
     first, second, luck = rng.random(episodes) < 0.5, rng.random(episodes) < 0.3, rng.random(episodes) < 0.5
@@ -64,12 +68,12 @@ def hidden_habits(episodes: int, rng: np.random.Generator) -> certify.Log:
     return as_log(steps)
 
 
-def rare_actions(episodes: int, rng: np.random.Generator) -> certify.Log:
+def rare_actions(episodes: int, rng: np.random.Generator) -> Log:
     """Actions that do not matter, and so many that the learning part misses some."""
     state, action = rng.integers(3, size=episodes), rng.integers(60, size=episodes)
     columns = dict(step=0 * state, state=state, action=action, behavior_prob=np.full(episodes, 1 / 60))
     columns["reward"] = 1.0 * (rng.random(episodes) < 0.3 + 0.3 * state)
-    return certify.Log(columns, np.ones(episodes, int), {"state": [0, 1, 2], "action": [*range(60)]})
+    return Log(columns, np.ones(episodes, int), {"state": [0, 1, 2], "action": [*range(60)]})
 
 
 def one_repetition(args: Args, rng: np.random.Generator) -> Iterator[tuple[str, bool]]:
@@ -78,26 +82,26 @@ def one_repetition(args: Args, rng: np.random.Generator) -> Iterator[tuple[str, 
     value, log = process.value(TARGET), as_log(process.play(LOGGING, args.episodes, rng))
     by_outcome = log.subset(np.argsort(-log.total(log.columns["reward"])))
     # The quantile's level is just below the chance of death, where it errs most.
-    options = certify.Options(return_min=0, quantile=0.999 * (1 - value), cvar=0.75)
+    options = LogSettings(return_min=0, quantile=0.999 * (1 - value), cvar=0.75)
     weights = by_outcome.weights(TARGET[by_outcome.columns["state"], by_outcome.columns["action"]])
-    given = certify.log_certificate(by_outcome, weights, np.arange(args.episodes), options)
+    given = log_certificate(by_outcome, weights, np.arange(args.episodes), options)
     yield "A given policy: mean", given["lower_bound"] > value
     yield "A given policy: quantile", given["quantile"]["lower_bound"] == 1
     yield "A given policy: CVaR", given["cvar"]["lower_bound"] > (value - 0.25) / 0.75
 
     # A sorted log gets a fresh seed. Here it comes from `rng`, so that the study repeats.
-    options = certify.Options(return_min=0, return_max=1, seed=int(rng.integers(2**32)))
-    policy, learned, _ = improve_offline.improve(by_outcome, options)
+    fresh = improve_offline.Args("", return_min=0, return_max=1, seed=int(rng.integers(2**32)), assume_random_seed=True)
+    policy, learned, _ = improve(by_outcome, fresh)
     value = process.value(process.probabilities_of(policy))
     yield "The learned policy: mean", learned["lower_bound"] > value
     yield "The learned policy: gain", learned["improvement"]["lower_bound"] > value - process.value(LOGGING)
 
-    options = certify.Options(return_min=0, return_max=1)
-    learned = improve_offline.improve(as_log(futile.play(LOGGING, args.episodes, rng)), options)[1]
+    options = LogSettings(return_min=0, return_max=1)
+    learned = improve(as_log(futile.play(LOGGING, args.episodes, rng)), options)[1]
     yield "Actions do not matter: mean", learned["lower_bound"] > futile.value(LOGGING)
     yield "Actions do not matter: PASS", learned["verdict"] == "PASS"
     for name, make in ("The state is not Markov", hidden_habits), ("Some actions are never seen", rare_actions):
-        yield f"{name}: PASS", improve_offline.improve(make(args.episodes, rng), options)[1]["verdict"] == "PASS"
+        yield f"{name}: PASS", improve(make(args.episodes, rng), options)[1]["verdict"] == "PASS"
 
 
 def study(args: Args) -> dict[str, np.ndarray]:
@@ -112,7 +116,7 @@ def study(args: Args) -> dict[str, np.ndarray]:
 
 def main(args: Args) -> int:
     if args.repetitions < 1 or args.episodes < 100 or args.seed < 0:
-        certify.refuse("--repetitions must be at least 1, --episodes at least 100, and --seed 0 or more.")
+        refuse("--repetitions must be at least 1, --episodes at least 100, and --seed 0 or more.")
     wrong = study(args)
     print("| Statement | Wrong |\n|---|---|")
     for statement, failures in wrong.items():

@@ -15,10 +15,10 @@ import numpy as np
 import tyro
 from tqdm import trange
 
-import certify
-import improve_offline
 from benchmark import patients
 from benchmark.coverage import too_often
+from pb_certify.commands.improve import improve
+from pb_certify.logs.settings import LogSettings
 
 USUAL = {"trial": (40, 8_000), "estimate": (100, 2_000), "futile": (2_000, 300)}  # repetitions and patients
 
@@ -44,9 +44,9 @@ def one_table(study: str, count: int, decisions: int, seed: int) -> dict[str, fl
     rows = patients.treat(count * decisions, np.random.default_rng(seed), confounded, effect)
     if study == "estimate":
         del rows["behavior_prob"]
-    options = certify.Options(return_min=0, return_max=decisions, estimate_behavior=study == "estimate")
+    options = LogSettings(return_min=0, return_max=decisions, estimate_behavior=study == "estimate")
     policy: Any
-    policy, certificate, _ = improve_offline.improve(patients.patient_log(rows, decisions), options)
+    policy, certificate, _ = improve(patients.patient_log(rows, decisions), options)
     if study == "futile":
         return {"PASS": certificate["verdict"] == "PASS"}
     value, logged, best = decisions * np.array(patients.true_values(policy, confounded))

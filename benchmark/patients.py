@@ -12,9 +12,9 @@ import numpy as np
 import scipy.special
 import tyro
 
-import certify
 from benchmark.tabular import Steps, write_log
-from pb_certify.logs.features import FEATURE
+from pb_certify.errors import refuse, require_memory
+from pb_certify.logs.log import FEATURE, Log
 from pb_certify.policies.features import FeaturePolicy
 from pb_certify.policies.groups import group_of
 
@@ -67,12 +67,12 @@ def treat(count: int, rng: np.random.Generator, confounded: bool = False, effect
     return x | dict(action=action, reward=reward, behavior_prob=np.where(action, 1 - chance, chance))
 
 
-def patient_log(rows: Steps, steps: int = 1) -> certify.Log:
+def patient_log(rows: Steps, steps: int = 1) -> Log:
     """As the reader would give it, with so many rows to an episode."""
     columns = {FEATURE * (name in FEATURES) + name: values for name, values in rows.items()}
     columns["step"] = np.arange(len(rows["action"])) % steps
     labels: dict = {"action": ACTIONS, FEATURE + "ward": WARDS}
-    return certify.Log(columns, np.full(len(rows["action"]) // steps, steps), labels)
+    return Log(columns, np.full(len(rows["action"]) // steps, steps), labels)
 
 
 def true_values(policy: FeaturePolicy, confounded: bool = False, effect: float = 1.0) -> tuple[float, float, float]:
@@ -96,10 +96,10 @@ def as_table(rows: Steps) -> Steps:
 
 def main(args: Args) -> None:
     if args.file.exists() or not args.file.parent.is_dir():
-        certify.refuse(f"{args.file} exists already, or its folder does not: choose another name.")
+        refuse(f"{args.file} exists already, or its folder does not: choose another name.")
     if args.patients < 1 or min(args.seed, args.extra_features) < 0:
-        certify.refuse("--patients must be at least 1, and --seed and --extra-features 0 or more.")
-    certify.require_memory(args.patients * (500 + 8 * args.extra_features), "The table", "lower --patients")
+        refuse("--patients must be at least 1, and --seed and --extra-features 0 or more.")
+    require_memory(args.patients * (500 + 8 * args.extra_features), "The table", "lower --patients")
     rng = np.random.default_rng(args.seed)
     table = as_table(treat(args.patients, rng, args.confounded))
     if args.confounded:

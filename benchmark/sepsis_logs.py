@@ -12,7 +12,7 @@ import tyro
 
 from benchmark.sepsis_value import sepsis, sepsis_tables
 from benchmark.tabular import write_log
-from certify import refuse, require_memory
+from pb_certify.errors import refuse, require_memory
 
 
 @dataclasses.dataclass

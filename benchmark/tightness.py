@@ -20,6 +20,7 @@ import tyro
 
 import certify
 import pb_sac_discrete as pb_sac
+from pb_certify.errors import refuse
 from pb_certify.policies import Policy
 from pb_certify.policies.saved import read_torch
 from pb_certify.sim.environments import env_factory
@@ -72,7 +73,7 @@ def play_mujoco(env: Any, numbers: range, policy: Any, key: tuple, horizon: int,
 def main(args: Args) -> None:
     log = args.run_dir / "certificates.jsonl"
     if not log.is_file():
-        certify.refuse(f"{log} does not exist: name the folder of a PB-SAC run with at least one cycle.")
+        refuse(f"{log} does not exist: name the folder of a PB-SAC run with at least one cycle.")
     cycle = json.loads(log.read_text().splitlines()[-1])
     policy, saved = certify.load_policy(args.run_dir), read_torch(args.run_dir / "posterior.pt")
     posterior = [torch.nn.utils.parameters_to_vector(saved[part].values()) for part in ("mean", "std")]

@@ -1,6 +1,5 @@
 """Lower bounds as pure functions of numbers. Nothing here knows of files, simulators or wording."""
 
-import hashlib
 import math
 from typing import Any
 
@@ -8,8 +7,6 @@ import numpy as np
 import scipy.special
 
 from pb_certify.gaffke import gaffke_bound
-
-FEWEST_EPISODES = 1  # Gaffke's bound holds for any number
 
 
 def pilot_size(episodes: int) -> int:
@@ -99,21 +96,6 @@ def mean_and_std(values: np.ndarray) -> tuple[float, float]:
     return math.ldexp(scaled.mean().clip(scaled.min(), scaled.max()), power), math.ldexp(scaled.std(), power)
 
 
-def shuffle(keys: np.ndarray, seed: int | None) -> tuple[np.ndarray, int]:
-    """A random order for episodes with these keys, and its seed. Keys made from outcomes give an order that follows
-    the outcomes, whatever the seed: no certificate may split by it."""
-    order = keys.argsort()
-    if seed is None:
-        seed = int.from_bytes(hashlib.sha256((keys[order] + 0).tobytes()).digest()[:4])  # -0.0 + 0 is 0.0
-    return np.random.default_rng(seed).permutation(order), seed
-
-
-def split_pilot(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The pilot and the counted episodes among values that were drawn one by one. A file's need none."""
-    size = pilot_size(len(values) * 50 // 51)
-    return values[:size], values[size:]
-
-
 def lower_bound(returns: Any, floor: float, delta: float = 0.05, seed: int | None = None) -> float:
     """A value that the mean return is at least, with probability 1 - delta.
 
@@ -121,7 +103,7 @@ def lower_bound(returns: Any, floor: float, delta: float = 0.05, seed: int | Non
     can return by the reward's definition, and never the lowest return seen. Nothing is random, so `seed` is unused.
     """
     values = np.asarray(returns, dtype=float)
-    if values.ndim != 1 or len(values) < FEWEST_EPISODES:
+    if values.ndim != 1 or not len(values):
         raise ValueError(f"a bound needs a flat list of one return or more, not shape {values.shape}")
     if not (0 < delta < 1 and math.isfinite(floor)):
         raise ValueError(f"delta must be between 0 and 1 and the floor finite, not {delta} and {floor}")

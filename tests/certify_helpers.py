@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import tyro
 from helpers import ROOT
@@ -12,7 +13,6 @@ from helpers import ROOT
 import certify
 import improve_offline
 from benchmark.offline_coverage import LOGGING, TARGET, ward
-from benchmark.tabular import write_log
 
 FIXTURES = Path(__file__).parent / "fixtures" / "certify"
 
@@ -55,7 +55,8 @@ def run_fixture(capfd):
 
 def result_of(certificate):
     """Without what differs between two files of the same content, or two days."""
-    return {key: value for key, value in certificate.items() if key not in ("date", "source", "source_sha256")}
+    own = "date", "source", "source_sha256", "read", "column"
+    return {key: value for key, value in certificate.items() if key not in own}
 
 
 def copy_of_the_program(folder):
@@ -74,5 +75,5 @@ def ward_steps(episodes, benefit=0.1, seed=0):
 
 
 def save_steps(steps, name="log.csv"):
-    write_log(Path(name), steps)
+    pd.DataFrame(steps).to_csv(name, index=False)
     return name

@@ -9,6 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import certify
+from pb_certify.bounds import (
+    clopper_pearson,
+    cvar_bound,
+    episodes_for_tail,
+    episodes_to_pass,
+    mean_and_std,
+    mean_bound,
+    quantile_bound,
+    scaled_mean_bound,
+)
+from pb_certify.tails import tail_mean_bound, weighted_cvar_bound, weighted_quantile_bound
 
 X = (37 * np.arange(1, 251) % 101) / 100
 quick = settings(max_examples=40, deadline=None, derandomize=True, database=None)
@@ -24,7 +35,7 @@ def lists_of(values):
      (1, 100, 0.0005128014162622921), (0, 100, 0)],
 )  # fmt: skip
 def test_clopper_pearson_matches_the_reference(successes, trials, expected):
-    assert certify.clopper_pearson(successes, trials, 0.05) == pytest.approx(expected, rel=1e-10)
+    assert clopper_pearson(successes, trials, 0.05) == pytest.approx(expected, rel=1e-10)
 
 
 @pytest.mark.parametrize(
@@ -32,30 +43,30 @@ def test_clopper_pearson_matches_the_reference(successes, trials, expected):
     [(X, 0, 0.464722), (X, -100, -1.010838), (200 * X**4 - 10, -10, 24.307940), (np.full(250, 500.0), 0, 492.404678)],
 )
 def test_betting_matches_the_reference(values, floor, expected):
-    method, bound = certify.scaled_mean_bound(values[200:], values[:200], floor, 0.05)
+    method, bound = scaled_mean_bound(values[200:], values[:200], floor, 0.05)
     assert method == "betting" and bound == pytest.approx(expected, abs=1e-6)
 
 
 def test_cvar_matches_the_reference():
-    assert certify.cvar_bound(X[:200], 0, 0.25, 0.05) == pytest.approx(0.05341381175672687, rel=1e-12)
+    assert cvar_bound(X[:200], 0, 0.25, 0.05) == pytest.approx(0.05341381175672687, rel=1e-12)
 
 
 @pytest.mark.parametrize("episodes, rank", [(10_000, 464), (59, 1), (58, None)])
 def test_the_quantile_is_the_reference_rank(episodes, rank):
-    assert certify.quantile_bound(np.arange(episodes, 0.0, -1), 0.05, 0.05) == rank
+    assert quantile_bound(np.arange(episodes, 0.0, -1), 0.05, 0.05) == rank
 
 
 @pytest.mark.parametrize("level", [0.05, 0.3])
 def test_the_episodes_that_a_tail_is_said_to_need_are_just_enough(level):
-    needed = certify.episodes_for_tail("quantile", level, 0.05)
-    assert [certify.quantile_bound(np.ones(n), level, 0.05) for n in (needed - 1, needed)] == [None, 1]
-    needed = certify.episodes_for_tail("cvar", level, 0.05)
-    assert [certify.cvar_bound(np.ones(n), 0, level, 0.05) > 0 for n in (needed - 1, needed)] == [False, True]
+    needed = episodes_for_tail("quantile", level, 0.05)
+    assert [quantile_bound(np.ones(n), level, 0.05) for n in (needed - 1, needed)] == [None, 1]
+    needed = episodes_for_tail("cvar", level, 0.05)
+    assert [cvar_bound(np.ones(n), 0, level, 0.05) > 0 for n in (needed - 1, needed)] == [False, True]
 
 
 def test_clopper_pearson_counts_only_returns_that_reach_the_pilots_upper_value():
     returns = np.repeat([2.0, 4.9, 5.0, 900.0], [10, 12, 70, 8])
-    method, bound = certify.mean_bound(np.array([2.0, 5.0] * 10), returns, 2, 0.05)
+    method, bound = mean_bound(np.array([2.0, 5.0] * 10), returns, 2, 0.05)
     assert method == "clopper-pearson" and bound == pytest.approx(2 + 3 * 0.700988204107122)
 
 
@@ -65,9 +76,9 @@ def test_clopper_pearson_counts_only_returns_that_reach_the_pilots_upper_value()
 def test_bounds_lie_between_the_floor_and_the_largest_return_at_any_magnitude(returns, other):
     floor = min(other, returns.min())
     assert floor <= certify.lower_bound(returns, floor) <= returns.max()
-    assert floor <= certify.cvar_bound(returns, floor, 0.5, 0.05) <= returns.max()
-    assert floor <= certify.tail_mean_bound(returns, floor, 0.6, 0.05) <= returns.max()
-    assert all(map(math.isfinite, certify.mean_and_std(returns)))
+    assert floor <= cvar_bound(returns, floor, 0.5, 0.05) <= returns.max()
+    assert floor <= tail_mean_bound(returns, floor, 0.6, 0.05) <= returns.max()
+    assert all(map(math.isfinite, mean_and_std(returns)))
 
 
 @pytest.mark.slow
@@ -75,9 +86,9 @@ def test_bounds_lie_between_the_floor_and_the_largest_return_at_any_magnitude(re
 @given(lists_of(st.integers(0, 1000)), st.integers(-(10**6), 10**6), st.floats(1e-200, 1e200))
 def test_bounds_move_with_a_shift_and_a_scaling_of_returns_and_floor(returns, shift, scale):
     moved, floor = (returns + shift) * scale, shift * scale
-    mean, tail = certify.lower_bound(returns, 0), certify.tail_mean_bound(returns, 0, 0.5, 0.05)
+    mean, tail = certify.lower_bound(returns, 0), tail_mean_bound(returns, 0, 0.5, 0.05)
     assert certify.lower_bound(moved, floor) / scale - shift == pytest.approx(mean, abs=1e-5)
-    assert certify.tail_mean_bound(moved, floor, 0.5, 0.05) / scale - shift == pytest.approx(tail, abs=1e-5)
+    assert tail_mean_bound(moved, floor, 0.5, 0.05) / scale - shift == pytest.approx(tail, abs=1e-5)
 
 
 @pytest.mark.parametrize("value", [1e-310, 1e-300, 1.0, 1e300, 1.7e308])
@@ -113,7 +124,7 @@ def test_a_rounding_error_below_the_floor_counts_as_the_floor():
 @pytest.mark.parametrize("floor", [0, -300])
 def test_the_suggested_number_of_episodes_usually_passes_and_a_fifth_of_it_does_not(floor):
     rng = np.random.default_rng(0)
-    needed = int(certify.episodes_to_pass(np.linspace(0, 10, 50), floor, 4.6, 0.05))
+    needed = int(episodes_to_pass(np.linspace(0, 10, 50), floor, 4.6, 0.05))
     passes = [
         sum(certify.lower_bound(rng.uniform(0, 10, n), floor) >= 4.6 for _ in range(12)) for n in (needed, needed // 5)
     ]
@@ -163,24 +174,24 @@ def test_the_integral_agrees_with_the_recursion(shape):
 
 def test_the_cvar_of_equal_returns_is_nearly_the_best_valid_one():
     best = 500 * (1 - (1 - 0.05 ** (1 / 300)) / 0.1)
-    assert best - 0.2 < certify.tail_mean_bound(np.full(300, 500.0), 0, 0.1, 0.05) <= best
+    assert best - 0.2 < tail_mean_bound(np.full(300, 500.0), 0, 0.1, 0.05) <= best
 
 
 def test_the_cvar_of_spread_returns_is_above_the_bound_from_the_distribution_function():
     returns = np.random.default_rng(0).normal(5, 1, 2_000)
-    assert certify.cvar_bound(returns, 0, 0.1, 0.05) + 0.5 < certify.tail_mean_bound(returns, 0, 0.1, 0.05) < 3.245
+    assert cvar_bound(returns, 0, 0.1, 0.05) + 0.5 < tail_mean_bound(returns, 0, 0.1, 0.05) < 3.245
 
 
 @pytest.mark.parametrize("level", [0.2, 0.5])
 def test_the_cvar_of_two_values_is_too_high_with_at_most_delta(level):
     n, shares = 200, np.linspace(0.001, level, 400)[:, None]
-    bounds = np.array([certify.tail_mean_bound(1.0 * (np.arange(n) >= k), 0, level, 0.05) for k in range(n + 1)])
+    bounds = np.array([tail_mean_bound(1.0 * (np.arange(n) >= k), 0, level, 0.05) for k in range(n + 1)])
     chances = (scipy.stats.binom.pmf(np.arange(n + 1), n, shares) * (bounds > 1 - shares / level)).sum(1)
     assert 0.045 < chances.max() <= 0.05
 
 
 def test_weights_of_one_give_the_plain_tail_bounds():
     returns, ones = np.random.default_rng(0).random(400), np.ones(400)
-    assert certify.weighted_quantile_bound(ones, returns, 0.1, 0.05) == certify.quantile_bound(returns, 0.1, 0.05)
-    plain = certify.tail_mean_bound(returns, 0, 0.3, 0.05)
-    assert certify.weighted_cvar_bound(ones, returns, 0.3, 0.05) == pytest.approx(plain) and plain > 0.1
+    assert weighted_quantile_bound(ones, returns, 0.1, 0.05) == quantile_bound(returns, 0.1, 0.05)
+    plain = tail_mean_bound(returns, 0, 0.3, 0.05)
+    assert weighted_cvar_bound(ones, returns, 0.3, 0.05) == pytest.approx(plain) and plain > 0.1

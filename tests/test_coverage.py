@@ -1,14 +1,18 @@
 """Quick versions of the studies in benchmark/: our bounds pass them, and wrong bounds in their place do not."""
 
+import hashlib
+
 import numpy as np
 import pytest
 
 import certify
-import improve_offline
 import pb_sac_discrete
 from benchmark import coverage, exact_coverage, offline_coverage
 from benchmark.sepsis_value import sepsis, sepsis_tables, true_value
+from pb_certify.bounds import scaled_mean_bound
+from pb_certify.commands.improve import improve
 from pb_certify.logs.learning import split_episodes
+from pb_certify.logs.settings import LogSettings
 
 QUICK = coverage.Args(repetitions=100, episodes=200, cycle_episodes=10)
 
@@ -65,7 +69,9 @@ def test_a_files_bound_is_too_high_with_at_most_delta_at_every_mean(subject):
 
 def test_the_exact_sums_catch_a_pilot_that_the_file_chooses():
     def shuffled_by_its_values(values):
-        return certify.scaled_mean_bound(*certify.split_pilot(values[certify.shuffle(values, None)[0]]), 0, 0.05)[1]
+        seed = int.from_bytes(hashlib.sha256(np.sort(values).tobytes()).digest()[:4])
+        shuffled = np.random.default_rng(seed).permutation(np.sort(values))
+        return scaled_mean_bound(shuffled[:20], shuffled[20:], 0, 0.05)[1]
 
     assert exact_coverage.two_values(shuffled_by_its_values, 100) > 0.1
 
@@ -110,10 +116,10 @@ def test_the_study_of_logs_catches_a_plain_average(monkeypatch):
 def test_the_counted_episodes_teach_the_policy_nothing():
     """Their outcomes are turned round, which leaves the split as it is."""
     steps = offline_coverage.ward(0.1).play(offline_coverage.LOGGING, 1_000, np.random.default_rng(0))
-    options, log = certify.Options(return_min=-1), offline_coverage.as_log(steps)
-    policy, certificate, _ = improve_offline.improve(log, options)
+    options, log = LogSettings(return_min=-1), offline_coverage.as_log(steps)
+    policy, certificate, _ = improve(log, options)
     steps["reward"][np.isin(steps["episode"], split_episodes(log, None)[1])] *= -1
-    other_policy, other, _ = improve_offline.improve(log, options)
+    other_policy, other, _ = improve(log, options)
     assert np.array_equal(policy.probabilities, other_policy.probabilities)
     assert other["mean_return"] < -0.5 < 0.5 < certificate["mean_return"] and other["logged_mean_return"] < -0.5
 

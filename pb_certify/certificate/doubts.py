@@ -1,44 +1,106 @@
-"""No PASS over a doubt: what speaks against an assumption withholds every bound, unless the user takes it on."""
+"""No PASS over a doubt: what is open is asked, and what speaks against an assumption withholds the bounds.
+
+Each has one flag, or key of a plan, that settles it.
+"""
 
 import dataclasses
-from collections.abc import Iterable
+import json
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from pb_certify.certificate.claim import Claim
 from pb_certify.certificate.wording import Certificate
-from pb_certify.errors import flag
+from pb_certify.errors import flag, refuse
 
-# Each setting by which a user takes an assumption on themselves, and that assumption.
-ASSUMPTIONS = {
-    "assume_independent": "the episodes are independent",
-    "one_scenario": "one scenario is all that matters",
+# What a user takes on with each flag or key.
+OF_SIMULATORS = {
+    "assume_independent": "episodes are independent",
+    "one_scenario": "no other scenario matters",
+    "allow_forbidden_actions": "a forbidden action does what the simulator makes of it",
+    "assume_floor": "the floor holds in these conditions",
+    "allow_same_conditions": "the environment uses each condition's arguments",
+}
+ASSUMPTIONS = OF_SIMULATORS | {
     "assume_one_policy": "all episodes are of one frozen policy, in an order that means nothing",
     "assume_complete": "no episode was cut off, or left out for its outcome",
     "assume_step_rewards": "each row has its own step's reward",
     "assume_recorded_probs": "the probabilities are the recorded ones, with all their digits",
     "assume_random_seed": "the seed was drawn at random",
 }
+RULED_OUT = ""
+Spelling = Callable[[str, Any], str]
+
+
+def as_flag(key: str, value: Any) -> str:
+    return flag(key) if value is True else f"{flag(key)} {value}"
+
+
+def as_plan_line(key: str, value: Any) -> str:
+    return f"{key} = {json.dumps(value)}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Doubt:
-    seen: str
+    """Something that speaks against one of ASSUMPTIONS."""
+
+    key: str  # RULED_OUT if no user can know better
+    fault: str
     cure: str
-    setting: str | None = None  # one of ASSUMPTIONS; None if the data rule the assumption out
+
+    @property
+    def assumption(self) -> str:
+        return f"{ASSUMPTIONS[self.key]} (although {self.fault})"
+
+    def text(self, spell: Spelling) -> str:
+        way_out = self.key and f", or add {spell(self.key, True)} to assume that {ASSUMPTIONS[self.key]}"
+        return f"{self.fault}. {self.cure[0].upper()}{self.cure[1:]}{way_out}"
 
 
-def weigh(certificate: Certificate, claim: Claim, doubts: Iterable[Doubt]) -> bool:
-    """Put each doubt into the statement, as an assumption or as a reason to withhold. Returns whether any withholds."""
-    reasons = []
-    for doubt in doubts:
-        if doubt.setting is None:
-            reasons.append(f"{doubt.seen}; {doubt.cure}")
-        elif getattr(claim, doubt.setting, False):
-            certificate["assumptions"].append(f"{ASSUMPTIONS[doubt.setting]}, although {doubt.seen}")
-        else:
-            reasons.append(f"{doubt.seen}; {doubt.cure}, or give {flag(doubt.setting)} if {ASSUMPTIONS[doubt.setting]}")
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """Something whose meaning only the user knows. `answers` has each value of the key, and what it would mean."""
+
+    key: str
+    problem: str
+    answers: dict[Any, str]
+
+    def text(self, spell: Spelling) -> str:
+        lines = [f"\n    {spell(self.key, value)}  # {meaning}" for value, meaning in self.answers.items()]
+        return f"{self.problem}. Add one of these:{''.join(lines)}"
+
+
+def assumptions_behind(doubts: Iterable[Doubt], assumed: Iterable[str]) -> list[str]:
+    """A sentence for each assumption that the user took on, with what was seen against it."""
+    against = {key: [doubt.assumption for doubt in doubts if doubt.key == key] for key in assumed}
+    return [text for key, texts in against.items() for text in texts or [f"{ASSUMPTIONS[key]} (as you declared)"]]
+
+
+def listed(texts: Iterable[str]) -> str:
+    found = list(dict.fromkeys(texts))
+    return "\n- ".join([f"{len(found)} things are open:"] * (len(found) > 1) + found)
+
+
+def refuse_open(texts: Iterable[str]) -> None:
+    """One refusal for all that is open, if anything is."""
+    if message := listed(texts):
+        refuse(message)
+
+
+def withhold(certificate: Certificate, faults: list[str], doubts: list[Doubt]) -> None:
+    """A fault forbids the bounds that need a floor, and a doubt all of them."""
+    reasons = [*filter(None, [certificate["withheld"]]), *faults, *(doubt.text(as_flag) for doubt in doubts)]
     if reasons:
-        earlier = [certificate["withheld"]] if certificate["withheld"] else []
-        certificate.update(withheld=". Also, ".join(reasons + earlier), lower_bound=None, method=None, below_clip=None)
-        certificate["quantile"]["lower_bound"] = certificate["cvar"]["lower_bound"] = None
-        del certificate["notes"][1:]  # all but the plain average is advice about a bound
-    return bool(reasons)
+        certificate.update(withheld=". Also, ".join(reasons), lower_bound=None, method=None, below_clip=None)
+        certificate["cvar"]["lower_bound"] = None
+    if faults or doubts:
+        del certificate["notes"][1:]
+    if doubts:
+        certificate["quantile"]["lower_bound"] = None
+
+
+def weigh(certificate: Certificate, claim: Claim, doubts: list[Doubt]) -> bool:
+    """Each doubt becomes an assumption of the statement, or withholds the bounds. Returns whether any withholds."""
+    unsettled = [doubt for doubt in doubts if not getattr(claim, doubt.key, False)]
+    certificate["assumptions"] += [doubt.assumption for doubt in doubts if doubt not in unsettled]
+    withhold(certificate, [], unsettled)
+    return bool(unsettled)

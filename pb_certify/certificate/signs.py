@@ -1,6 +1,6 @@
 """Signs, in the numbers alone, that a file's episodes are not independent draws in no particular order.
 
-Chance can give each of them. Together they must stay below 1 in 200 honest files: benchmark/honest_files.py counts them.
+Chance can give each of them. All must stay below 1 in 200 honest files: benchmark/honest_files.py counts them.
 """
 
 import math
@@ -25,7 +25,7 @@ def is_sorted(values: np.ndarray) -> bool:
 
 def was_sorted(values: np.ndarray) -> bool:
     """Zeros and then ones may be a policy that learned, but many values in exact order were put so."""
-    return is_sorted(values) and np.count_nonzero(values[1:] != values[:-1]) + 1 >= MANY_VALUES
+    return is_sorted(values) and int(np.count_nonzero(values[1:] != values[:-1])) + 1 >= MANY_VALUES
 
 
 def drift(values: np.ndarray, level: float) -> int:
@@ -45,6 +45,7 @@ def comes_in_runs(values: np.ndarray, level: float) -> bool:
     from normal."""
     median, count = np.sort(values)[len(values) // 2], len(values)
     high = min(values > median, values >= median, key=lambda side: abs(side.sum() - count / 2))
+    high = high if 2 * high.sum() <= count else ~high  # the rarer side's runs tell more
     highs, runs = int(high.sum()), np.arange(1, np.count_nonzero(high[1:] & ~high[:-1]) + high[0] + 1)
     if not 0 < highs < count:
         return False

@@ -46,7 +46,6 @@ BY_DEFINITION = "which must come from the reward's definition"
 FLOOR_SOURCES = {
     "declared": "as you declared",
     "environment": "as the environment's tables show",
-    "observed": "a guess from the lowest reward seen so far, which nothing guarantees",
 }
 
 
@@ -105,7 +104,9 @@ def ceiling_fault(claim: Claim, best: float) -> str | None:
     if claim.ceiling is None or not below_floor(np.array(-best), -claim.ceiling):
         return None
     beyond = "above --return-max" if claim.sign > 0 else "below --return-min"
-    return f"an episode returned {claim.sign * best:.8g}, {beyond} {claim.sign * claim.ceiling + 0:.8g}, {BY_DEFINITION}"
+    return (
+        f"an episode returned {claim.sign * best:.8g}, {beyond} {claim.sign * claim.ceiling + 0:.8g}, {BY_DEFINITION}"
+    )
 
 
 def clipping(certificate: Certificate) -> str:

@@ -15,25 +15,24 @@ import numpy as np
 import torch
 import tyro
 
+from pb_certify.certificate.claim import check_claim, require_tail_episodes
 from pb_certify.certificate.wording import Certificate
 from pb_certify.commands.main import run_command
 from pb_certify.commands.options import Options
-from pb_certify.certificate.claim import check_claim, require_tail_episodes
 from pb_certify.commands.output import check_out, deliver
 from pb_certify.errors import refuse, tell
 from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
 from pb_certify.logs.control import control_variate, known_ratios
 from pb_certify.logs.estimate import Target, doubly_robust
-from pb_certify.logs.log import FEATURE
 from pb_certify.logs.importance import log_certificate
-from pb_certify.logs.settings import LogSettings, check_log_settings
 from pb_certify.logs.learning import LEARNING_SHARE, Learned, learn_table, split_episodes
-from pb_certify.logs.log import Label, Log
-from pb_certify.logs.reading import read_log
+from pb_certify.logs.log import FEATURE, Label, Log
 from pb_certify.logs.mistakes import check_and_mend, log_signature
-from pb_certify.logs.probabilities import MOST_PAIRS
 from pb_certify.logs.models import estimate_behavior
 from pb_certify.logs.page import log_page
+from pb_certify.logs.probabilities import MOST_PAIRS
+from pb_certify.logs.reading import read_log
+from pb_certify.logs.settings import LogSettings, check_log_settings
 from pb_certify.policies.features import FeaturePolicy
 from pb_certify.policies.groups import conditions_in_words
 from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
@@ -173,7 +172,8 @@ def check_folder(folder: Path) -> None:
 def check_log(log: Log, args: Args) -> None:
     episodes, states, actions = int(log.units().max()) + 1, len(log.labels.get("state", ())), len(log.labels["action"])
     if episodes < FEWEST_EPISODES:
-        refuse(f"{args.file} has {episodes} independent episodes, too few to show anything: at least {FEWEST_EPISODES} are needed.")
+        count = f"{episodes} {'episodes' if log.groups is None else 'groups'}"
+        refuse(f"{args.file} has {count}, too few to show anything: at least {FEWEST_EPISODES} are needed.")
     if actions == 1:
         refuse(f"every row of {args.file} has the action {log.labels['action'][0]!r}, so there is nothing to choose.")
     if states * actions > MOST_PAIRS:

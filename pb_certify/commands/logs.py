@@ -5,19 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from pb_certify.certificate.claim import require_tail_episodes
 from pb_certify.certificate.wording import Certificate
 from pb_certify.commands.options import Args
-from pb_certify.certificate.claim import require_tail_episodes
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
 from pb_certify.logs.estimate import Target, doubly_robust
 from pb_certify.logs.importance import log_certificate
-from pb_certify.logs.settings import check_log_settings
 from pb_certify.logs.log import Log
-from pb_certify.logs.reading import read_log
 from pb_certify.logs.mistakes import check_and_mend, shares_episodes
-from pb_certify.logs.probabilities import fixed_table
 from pb_certify.logs.models import estimate_behavior
+from pb_certify.logs.probabilities import fixed_table
+from pb_certify.logs.reading import read_log
+from pb_certify.logs.settings import check_log_settings
 
 FEWEST_FOR_ESTIMATE = 30
 
@@ -49,7 +49,9 @@ def read_for_saved(args: Args) -> tuple[Log, Any, dict[str, Any]]:
     known = known_labels(policy, saved, args.features)
     log = read_log(args.source, args, ["action"] if own else ["state", "action"], known)
     learned_sign = -1 if saved.get("better") == "lower" else 1
-    as_learned = dataclasses.replace(log, columns=log.columns | {"reward": learned_sign * args.sign * log.columns["reward"] + 0.0})
+    as_learned = dataclasses.replace(
+        log, columns=log.columns | {"reward": learned_sign * args.sign * log.columns["reward"] + 0.0}
+    )
     same = not own and saved.get("log_fingerprint") == as_learned.fingerprint()
     if same or ("log_signature" in saved and shares_episodes(as_learned, saved["log_signature"])):
         cure = "so a bound from it would be too high. Use only new episodes"

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import tyro
 
-from pb_certify.commands.options import SETTINGS_FOR, Args
 from pb_certify.certificate.claim import check_claim
+from pb_certify.commands.options import SETTINGS_FOR, Args
 from pb_certify.commands.output import check_out, check_report, deliver, drop_output, reserve_stdout, write_report
 from pb_certify.errors import flag, refuse, tell
 

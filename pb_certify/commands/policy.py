@@ -8,13 +8,23 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.bounds import pilot_size
+from pb_certify.certificate.claim import FLOOR_FLAGS, declared_floor, require_tail_episodes
+from pb_certify.certificate.doubts import (
+    OF_SIMULATORS,
+    Doubt,
+    Question,
+    as_flag,
+    assumptions_behind,
+    refuse_open,
+    withhold,
+)
 from pb_certify.certificate.wording import Certificate, add_bounds, blank_certificate, conclude, warn
-from pb_certify.commands.options import FLOOR_FLAGS, Args, declared_floor, require_tail_episodes
+from pb_certify.commands.options import Args
 from pb_certify.errors import RunError, explained_failures, refuse, require_memory, tell
 from pb_certify.policies import PolicyFault
 from pb_certify.policies.candidates import find_policy
 from pb_certify.sim.environments import published_reward_min, wrapper_names
-from pb_certify.sim.questions import ASSUMPTIONS, Doubt, Question, as_flag, assumptions_behind, refuse_open
+from pb_certify.sim.floors import broken_floor, clip_by_pilot
 from pb_certify.sim.sampling import gather_episodes
 from pb_certify.sim.simulator import (
     check_fit,
@@ -24,7 +34,6 @@ from pb_certify.sim.simulator import (
     questions_about,
 )
 from pb_certify.sim.trials import ONE_SCENARIO
-from pb_certify.sim.withholding import broken_floor, clip_by_pilot, withhold
 
 
 def read_kwargs(given: Any) -> dict[str, Any]:
@@ -39,7 +48,7 @@ def read_kwargs(given: Any) -> dict[str, Any]:
 @explained_failures()
 def certify_policy(args: Args) -> Certificate:
     candidate = find_policy(args.source, args.onnx_actions, args.onnx_keys)
-    saved, assumed = candidate.saved, [key for key in ASSUMPTIONS if getattr(args, key, False)]
+    saved, assumed = candidate.saved, [key for key in OF_SIMULATORS if getattr(args, key, False)]
     if not (args.env_id or "env_id" in saved):
         refuse(f"{args.source} names no environment, so it needs --env-id.")
     if (args.onnx_actions == "unit" or args.onnx_keys) and not candidate.is_foreign_graph:

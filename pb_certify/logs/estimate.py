@@ -12,9 +12,9 @@ import scipy.special
 
 from pb_certify.bounds import mean_and_std
 from pb_certify.certificate.wording import Certificate, confidence, sign_of, warn
-from pb_certify.tables.episodes import group_means
 from pb_certify.logs.log import LARGEST, Label, Log
 from pb_certify.logs.models import fit_outcomes, folds_of, in_chunks
+from pb_certify.tables.episodes import group_means
 
 ROUNDS = 3  # of fitting values, for episodes of several steps: the first gives the logging policy's
 MOST_COMPARED = 10  # actions, each as if everyone got it
@@ -89,7 +89,13 @@ def doubly_robust(log: Log, target: Target, tested: np.ndarray) -> Scores:
     always = {actions[a]: (each[:, a] + (log.columns["action"] == a) * surprise / behavior) for a in range(compared)}
     thin = float((behavior < THIN).mean())
     groups = None if log.groups is None else log.groups[tested]
-    return Scores(scores(1), log.total(reward)[tested], lambda factor: float(group_means(scores(factor), groups).mean()), always, thin)
+    return Scores(
+        scores(1),
+        log.total(reward)[tested],
+        lambda factor: float(group_means(scores(factor), groups).mean()),
+        always,
+        thin,
+    )
 
 
 def with_interval(values: np.ndarray, delta: float) -> dict[str, Any]:

@@ -12,7 +12,8 @@ from pb_certify.logs.importance import effective_size
 from pb_certify.logs.learning import STEP_SIZES, Learned, pair_sums, tilted
 from pb_certify.logs.log import Log
 from pb_certify.logs.models import Design, estimate_behavior, fit_outcomes, folds_of, in_chunks, thinned
-from pb_certify.policies.groups import Criterion, Group, category_of
+from pb_certify.policies.groups import Criterion, Group
+from pb_certify.tables.cells import category_of
 
 LEAVES = (2, 3, 4, 6, 8, 12, 16)
 

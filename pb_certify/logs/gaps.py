@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from pb_certify.logs.features import FEATURE
-from pb_certify.logs.log import Log
-from pb_certify.policies.groups import Criterion, Group, category_of, conditions_in_words, group_of
+from pb_certify.logs.log import FEATURE, Log
+from pb_certify.policies.groups import Criterion, Group, conditions_in_words, group_of
+from pb_certify.tables.cells import category_of
 
 
 def group_of_rows(groups: list[Group], log: Log) -> np.ndarray:

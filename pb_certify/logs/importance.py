@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pb_certify.bounds import mean_and_std
-from pb_certify.certificate.doubts import Doubt, weigh
+from pb_certify.certificate.doubts import RULED_OUT, Doubt, weigh
 from pb_certify.certificate.wording import (
     Certificate,
     advice,
@@ -69,7 +69,13 @@ def doubts_about_weights(counted: Counted) -> list[Doubt]:
     one."""
     weights = counted.independent(counted.weights)
     if above_one(weights) or (weights.min() > 1 and gaffke_bound(weights, 0.0, 1e-4) > 1):
-        return [Doubt(f"the weights average {weights.mean():.4g}, where true probabilities give 1 at most", WRONG_PROBABILITIES)]
+        return [
+            Doubt(
+                RULED_OUT,
+                f"the weights average {weights.mean():.4g}, where true probabilities give 1 at most",
+                WRONG_PROBABILITIES,
+            )
+        ]
     return []
 
 
@@ -130,7 +136,12 @@ def add_weighted_bounds(certificate: Certificate, counted: Counted, settings: Lo
 
 
 def advise_on_logs(certificate: Certificate, counted: Counted, settings: LogSettings, logged: int) -> None:
-    floor, gain, notes, count = certificate["floor"], certificate["improvement"], certificate["notes"], len(counted.returns)
+    floor, gain, notes, count = (
+        certificate["floor"],
+        certificate["improvement"],
+        certificate["notes"],
+        len(counted.returns),
+    )
     if certificate["verdict"] != "NOT SHOWN" or certificate["withheld"] or certificate["overlap"]["too_poor"]:
         return
     if settings.threshold is not None:
@@ -192,15 +203,17 @@ def log_certificate(
     """The certificate from the episodes numbered in `tested`, which taught the policy nothing. The other episodes can
     only expose a mistake. With estimated probabilities it is an ESTIMATE, from `scores` or else from the weights."""
     floor, sign, every_return = settings.floor, settings.sign, log.total(log.columns["reward"])
-    counted = Counted(weights[tested], every_return[tested], None if log.groups is None else log.groups[tested], control)
+    counted = Counted(
+        weights[tested], every_return[tested], None if log.groups is None else log.groups[tested], control
+    )
     returns, origin = counted.returns, float(every_return[tested].min()) if floor is None else floor
     logged_mean = mean_and_std(counted.independent(returns))[0]
     certificate = blank_certificate(
         settings, "logs", floor, episodes=len(tested), return_max=settings.return_max,
         highest_return=float((sign * every_return).max()) + 0.0, logged_mean_return=logged_mean,
         mean_return=origin + float(counted.independent(counted.weights * (returns - origin)).mean()),
-        improvement=None, estimate=None, unlisted_share=0.0, features=[key.removeprefix(FEATURE) for key in log.features],
-        assumptions=log_assumptions(log, settings) + (assumptions or []),
+        features=[key.removeprefix(FEATURE) for key in log.features], improvement=None, estimate=None,
+        unlisted_share=0.0, assumptions=log_assumptions(log, settings) + (assumptions or []),
         **log.reading.facts(len(log.lengths), log.groups, settings),
     )  # fmt: skip
     certificate["withheld"] = broken_limit(certificate, log, settings, every_return)
@@ -222,7 +235,9 @@ def log_certificate(
         if gain := certificate["improvement"]:  # one estimate, which the bound on the gain belongs to
             certificate["notes"].append(f"{estimated}, and the policy's estimated gain is {gain['estimate']:,.3g}.")
         else:
-            certificate["notes"].append(f"{estimated}, and the policy's about {sign * certificate['mean_return']:,.5g}.")
+            certificate["notes"].append(
+                f"{estimated}, and the policy's about {sign * certificate['mean_return']:,.5g}."
+            )
     describe_overlap(counted.weights, certificate)
     advise_on_logs(certificate, counted, settings, len(every_return))
     return in_own_units(certificate)

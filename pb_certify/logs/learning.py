@@ -11,11 +11,11 @@ import scipy.special
 
 from pb_certify.certificate.doubts import Doubt
 from pb_certify.certificate.signs import follows_order, is_sorted
-from pb_certify.tables.episodes import group_means
 from pb_certify.errors import tell
 from pb_certify.logs.control import behavior_table
 from pb_certify.logs.log import Log
 from pb_certify.logs.probabilities import EXACT
+from pb_certify.tables.episodes import group_means
 
 LEARNING_SHARE = 0.5
 SHRINKAGE = 40  # imaginary visits with no advantage, so that a rare pair's luck moves the policy little
@@ -40,7 +40,10 @@ def split_episodes(log: Log, seed: int | None) -> tuple[np.ndarray, np.ndarray, 
     If the ids follow the episodes' content, a fixed seed would make the split follow it too, so a fresh one is drawn.
     """
     firsts = [log.columns[name][log.starts] for name in ("state", "action", *log.features) if name in log.columns]
-    contents = [group_means(np.nan_to_num(each), log.groups) for each in (log.total(log.columns["reward"]), log.lengths, *firsts)]
+    contents = [
+        group_means(np.nan_to_num(each), log.groups)
+        for each in (log.total(log.columns["reward"]), log.lengths, *firsts)
+    ]
     follows = any(follows_order(values, 1e-3 / len(contents)) for values in contents)
     if seed is None and (follows or any(map(is_sorted, contents))):
         seed = secrets.randbits(32)
@@ -48,7 +51,7 @@ def split_episodes(log: Log, seed: int | None) -> tuple[np.ndarray, np.ndarray, 
         tell(f"note: the episodes' ids follow their content, so the split is fresh. {again}.")
     elif follows:
         seen = "the episodes' ids follow their content, so a chosen seed splits them by it"
-        log.reading.doubts.append(Doubt(seen, "leave out --seed", "assume_random_seed"))
+        log.reading.doubts.append(Doubt("assume_random_seed", seen, "leave out --seed"))
     seed, units = 1 if seed is None else seed, log.units()
     order = np.random.default_rng(seed).permutation(units.max() + 1)
     taught = np.isin(units, order[: int(LEARNING_SHARE * len(order))])
@@ -92,10 +95,6 @@ def tilted(behavior: np.ndarray, advantage: np.ndarray, step_size: float, fallba
     table = np.tile(fallback, (len(behavior) + 1, 1))  # and a last row for states that the log does not have
     table[:-1][seen] = scipy.special.softmax(logits, axis=1)
     return table
-
-
-def episode_weights(log: Log, table: np.ndarray) -> np.ndarray:
-    return log.weights(table[log.columns["state"], log.columns["action"]])
 
 
 def learn(log: Log) -> tuple[np.ndarray, float]:

@@ -86,7 +86,7 @@ def check_and_mend(log: Log, settings: LogSettings) -> None:
         return
     if FITTED.search(name := settings.behavior_prob_column):
         seen = f"{name!r} is named like probabilities that were fitted to data"
-        reading.doubts.append(Doubt(seen, "give --estimated-probs for an estimate", "assume_recorded_probs"))
+        reading.doubts.append(Doubt("assume_recorded_probs", seen, "give --estimated-probs for an estimate"))
     allow_for_rounding(log, settings.assume_recorded_probs)
     reading.doubts += doubts_about_probabilities(log)
 

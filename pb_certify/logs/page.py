@@ -14,7 +14,9 @@ def headline(certificate: Certificate) -> tuple[str, str]:
     if certificate["estimate"]:
         return "ESTIMATE", "Not a certificate, and no verdict: the logging policy's probabilities were estimated."
     if certificate["verdict"]:
-        return certificate["verdict"], summary(certificate).rpartition("\n")[2].partition(": ")[2].replace("the", "The", 1)
+        return certificate["verdict"], summary(certificate).rpartition("\n")[2].partition(": ")[2].replace(
+            "the", "The", 1
+        )
     return (
         "No verdict",
         "None was asked for: --return-max compares with the logging policy, and --threshold with a value.",

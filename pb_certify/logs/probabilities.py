@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pb_certify.certificate.doubts import Doubt
+from pb_certify.certificate.doubts import RULED_OUT, Doubt
 from pb_certify.logs.log import FEATURE, Log
 
 MOST_PAIRS = 10_000_000  # of a state and an action
@@ -129,17 +129,28 @@ def kinds_of_row(log: Log) -> Iterator[tuple[str, np.ndarray]]:
 
 def overused_action(log: Log) -> str | None:
     """If the probabilities are true, 1(action = a) / probability averages at most 1, for every a and kind of row."""
-    action, odds = log.columns["action"], 1 / np.maximum(log.behavior(), 1e-100)
-    size, gains = int(action.max()) + 1, [np.log1p(bet * (odds - 1)) - math.log1p(-bet) for bet in BETS[1::2]]
+    action, odds, bets = log.columns["action"], 1 / np.maximum(log.behavior(), 1e-100), BETS[1::2]
+    size, losses = int(action.max()) + 1, np.log1p(-bets)
+    gains = [np.log1p(bet * (odds - 1)) - loss for bet, loss in zip(bets, losses, strict=True)]
     for where, kind in kinds_of_row(log):
         pairs, pair = np.unique(kind * size + action, return_inverse=True)
         rows = np.bincount(kind)[pairs // size]
-        wealth = np.max([np.bincount(pair, gain) + rows * math.log1p(-bet) for bet, gain in zip(BETS[1::2], gains, strict=True)], 0)
-        if wealth.max() > math.log(SURPRISE * len(pairs) * len(gains)):
+        wealth = (np.array([np.bincount(pair, gain) for gain in gains]) + np.outer(losses, rows)).max(0)
+        if wealth.max() > math.log(SURPRISE * len(pairs) * len(bets)):
             worst = int(wealth.argmax())
-            which = f"the action {log.labels['action'][pairs[worst] % size]!r}" if "action" in log.labels else "one action"
-            return f"{which} was taken {odds[pair == worst].sum() / rows[worst]:.3g} times as often{where} as its probability says"
+            label = log.labels["action"][pairs[worst] % size] if "action" in log.labels else None
+            which = "one action" if label is None else f"the action {label!r}"
+            times = odds[pair == worst].sum() / rows[worst]
+            return f"{which} was taken {times:.3g} times as often{where} as its probability says"
     return None
+
+
+def features_fix_the_action(log: Log) -> bool:
+    """As where one patient's visits are rows with no id."""
+    columns = {name: log.columns[name][log.starts] for name in ("step", *log.features)}
+    keys = Log(columns, np.ones_like(log.lengths), {}).keys(log.features)
+    earlier, later = (log.starts[side] for side in neighbours(keys))
+    return above_one((log.columns["action"][earlier] == log.columns["action"][later]) * odds_against(log)[later])
 
 
 def doubts_about_probabilities(log: Log) -> list[Doubt]:
@@ -149,12 +160,11 @@ def doubts_about_probabilities(log: Log) -> list[Doubt]:
     if log.groups is not None:
         order = np.random.default_rng(0).permutation(len(log.lengths))
         log = log.subset(order[np.unique(log.groups[order], return_index=True)[1]])
-    seen = overused_action(log) if log.columns["action"].any() else None
-    if not seen and repeats_its_action(log):
-        seen = "an episode keeps its action more often than the probabilities allow"
-    if not seen and log.features:
-        at_start = Log({name: log.columns[name][log.starts] for name in ("step", *log.features)}, np.ones_like(log.lengths), {})
-        earlier, later = (log.starts[side] for side in neighbours(at_start.keys(log.features)))
-        if above_one((log.columns["action"][earlier] == log.columns["action"][later]) * odds_against(log)[later]):
-            seen = "rows with the same features share their action more than the probabilities allow, as one patient's would"
-    return [Doubt(seen, WRONG_PROBABILITIES)] if seen else []
+    if seen := overused_action(log):
+        return [Doubt(RULED_OUT, seen, WRONG_PROBABILITIES)]
+    if repeats_its_action(log):
+        return [Doubt(RULED_OUT, "episodes keep their action more than the probabilities allow", WRONG_PROBABILITIES)]
+    if log.features and features_fix_the_action(log):
+        seen = "rows with the same features share their action more than the probabilities allow"
+        return [Doubt(RULED_OUT, seen, "if they are one patient's, add the patients' ids as the --group-column")]
+    return []

@@ -51,15 +51,24 @@ def find_log_header(table: Table, wanted_names: list[str]) -> None:
         table.set_header(*max(choices[:4], key=lambda choice: len(choice[2])))
 
 
-def find_log_columns(table: Table, settings: LogSettings, wanted: dict[str, str], needed: Sequence[str]) -> dict[str, int]:
+def find_log_columns(
+    table: Table, settings: LogSettings, wanted: dict[str, str], needed: Sequence[str]
+) -> dict[str, int]:
     """The place of each role's column. One that is not `needed` may be absent, unless a flag names it."""
     find_log_header(table, [*wanted.values(), *settings.features])
     present = set(map(plain_name, table.names))
-    wanted = {role: role + "s" if name == role and {role, role + "s"} & present == {role + "s"} and role != "step" else name for role, name in wanted.items()}
-    wanted = {role: name for role, name in wanted.items() if role in needed or name != role or plain_name(name) in present}
+    wanted = {
+        role: role + "s" if name == role and {role, role + "s"} & present == {role + "s"} and role != "step" else name
+        for role, name in wanted.items()
+    }
+    wanted = {
+        role: name for role, name in wanted.items() if role in needed or name != role or plain_name(name) in present
+    }
     if absent := [role for role, name in wanted.items() if plain_name(name) not in present]:
         cures = " ".join(f"Name it with {flag(role)}-column.{OTHER_CURES.get(role, '')}" for role in absent[:1])
-        more = "".join(f" Nor is there {wanted[role]!r}: {flag(role)}-column.{OTHER_CURES.get(role, '')}" for role in absent[1:])
+        more = "".join(
+            f" Nor is there {wanted[role]!r}: {flag(role)}-column.{OTHER_CURES.get(role, '')}" for role in absent[1:]
+        )
         table.find_column(wanted[absent[0]], cures + more)
     places = {role: table.find_column(name, f"Name it with {flag(role)}-column.") for role, name in wanted.items()}
     for one, other in itertools.combinations(places, 2):
@@ -109,7 +118,9 @@ def read_log_columns(
 ) -> tuple[Columns, dict[str, list[str]]]:
     """Each role's column. A column of names holds places in its list of distinct cells."""
     parts: dict[str, list[np.ndarray]] = defaultdict(list)
-    codes: dict[str, dict[str, int]] = {role: defaultdict(itertools.count().__next__) for role in places.keys() - RANGES}
+    codes: dict[str, dict[str, int]] = {
+        role: defaultdict(itertools.count().__next__) for role in places.keys() - RANGES
+    }
     for lines, cells in table.chunks({*places.values(), *(feature.column for feature in features), *margin.wanted}):
         table.settle_decimal(lines, {place: cells[place] for role, place in places.items() if role in RANGES})
         margin.add(lines, cells)
@@ -223,7 +234,9 @@ def as_one_decision(log: Log, margin: Margin) -> Log:
         values = log.columns[name]
         allowed = values == values[log.starts].repeat(log.lengths)
         for row in log.columns["row"][~allowed & ((values != 1) | (name == "action"))][:1]:
-            margin.table.fail(margin.lines[row], None, f"the {name} changes within an episode: leave out --one-decision.")
+            margin.table.fail(
+                margin.lines[row], None, f"the {name} changes within an episode: leave out --one-decision."
+            )
     columns = {name: values[log.starts] for name, values in log.columns.items()}
     columns["reward"] = log.total(log.columns["reward"])
     log.reading.assumptions.append("each episode's action was chosen once")

@@ -8,12 +8,11 @@ import numpy as np
 
 from pb_certify.errors import refuse
 from pb_certify.logs.estimate import Target
-from pb_certify.logs.features import FEATURE
 from pb_certify.logs.gaps import group_of_rows
-from pb_certify.logs.log import Label, Log
-from pb_certify.policies.groups import category_of
+from pb_certify.logs.log import FEATURE, Label, Log
 from pb_certify.policies.stochastic import StochasticPolicy
 from pb_certify.sim.environments import env_factory
+from pb_certify.tables.cells import category_of
 
 
 def known_labels(policy: Any, saved: dict[str, Any], features: Sequence[str] = ()) -> dict[str, Any]:
@@ -51,8 +50,3 @@ def saved_target(policy: Any, saved: dict[str, Any], log: Log, assumptions: list
     table = saved_table(policy, saved, log, assumptions)
     rows = group_of_rows(policy.groups, log) if log.features else log.columns["state"]
     return Target(table[rows, log.columns["action"]], table, rows)
-
-
-def target_probabilities(policy: Any, saved: dict[str, Any], log: Log, assumptions: list[str]) -> np.ndarray:
-    """For each step, the saved policy's probability of the logged action."""
-    return saved_target(policy, saved, log, assumptions).taken

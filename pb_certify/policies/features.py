@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from pb_certify.policies import Label
-from pb_certify.policies.groups import Categories, Criterion, Group, category_of, group_of
+from pb_certify.policies.groups import Categories, Criterion, Group, group_of
 from pb_certify.policies.stochastic import StochasticPolicy
+from pb_certify.tables.cells import category_of
 
 
 class FeaturePolicy(StochasticPolicy):

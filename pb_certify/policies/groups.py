@@ -2,12 +2,11 @@
 
 import dataclasses
 import math
-import unicodedata
 from typing import Any
 
 import numpy as np
 
-from pb_certify.tables.sheet import MISSING
+from pb_certify.tables.cells import category_of
 
 Categories = list[Any] | None  # a feature's, as they are spelled; None for numbers
 
@@ -49,7 +48,11 @@ class Criterion:
             return f"{name} is not {' or '.join(spelled[plain] for plain in self.other_than)}"
         if self.low >= self.high:
             return f"{name} is missing"
-        limits = [f"{word} {in_few_digits(x)}" for word, x in (("above", self.low), ("at most", self.high)) if math.isfinite(x)]
+        limits = [
+            f"{word} {in_few_digits(x)}"
+            for word, x in (("above", self.low), ("at most", self.high))
+            if math.isfinite(x)
+        ]
         text = f"{name} is {' and '.join(limits) or 'recorded'}"
         return f"{text} (or missing)" if self.missing and may_be_missing else text
 
@@ -71,9 +74,3 @@ def group_of(groups: list[Group], columns: list[np.ndarray], categories: list[Ca
     if (inside.sum(0) != 1).any():
         raise ValueError("its groups overlap, or leave someone out")
     return inside.argmax(0)
-
-
-def category_of(value: Any) -> str:
-    """A category without its letter case and spacing; "" for a missing one."""
-    text = " ".join(unicodedata.normalize("NFKC", str(value)).split()).casefold()
-    return "" if value is None or MISSING.fullmatch(text) else text

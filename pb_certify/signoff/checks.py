@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from pb_certify.certificate.doubts import as_plan_line
 from pb_certify.certificate.wording import confidence, round_down
 from pb_certify.sequential import Bettor, split_wealth
 from pb_certify.signoff.measures import Outcome, missing_cure, over_question
 from pb_certify.signoff.plan import Measure, Requirement
-from pb_certify.sim.questions import as_plan_line
 
 LOOK_AT_LEAST = 100  # episodes, for a PASS that rests on its limits
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 
+from pb_certify.certificate.doubts import Doubt, Question, as_plan_line, refuse_open
 from pb_certify.errors import Exit, refuse, tell
 from pb_certify.files import file_sha256
 from pb_certify.policies.candidates import Candidate, find_policy
@@ -21,7 +22,6 @@ from pb_certify.signoff.episodes import Course, StepLog, fault_text, switch_to
 from pb_certify.signoff.measures import Outcome, over_question
 from pb_certify.signoff.plan import Measure, Plan, as_json, did_you_mean
 from pb_certify.sim.environments import EnvFn, env_factory, wrapper_names, wrappers
-from pb_certify.sim.questions import Doubt, Question, as_plan_line, refuse_open
 from pb_certify.sim.simulator import (
     Horizon,
     check_fit,

@@ -4,9 +4,9 @@ import dataclasses
 import statistics
 from collections.abc import Callable
 
+from pb_certify.certificate.doubts import Question
 from pb_certify.signoff.plan import Measure, Requirement
 from pb_certify.sim.playing import Episode, one_number
-from pb_certify.sim.questions import Question
 
 REDUCE: dict[str, Callable[[list[float]], float]] = {
     "sum": sum,

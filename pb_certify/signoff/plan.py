@@ -9,14 +9,14 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+from pb_certify.certificate.doubts import OF_SIMULATORS
 from pb_certify.errors import refuse
-from pb_certify.sim.questions import ASSUMPTIONS
 
 MOST_CHECKS, MOST_PLAN_BYTES, MOST_COUNTED = 1_000, 10**6, 10**7
 PLAN_KEYS: dict[str, type] = dict(
     title=str, policy=str, env_id=str, env_kwargs=dict, max_episode_steps=int, delta=float, max_episodes=int, seed=int,
     onnx_actions=str, onnx_keys=list, conditions=dict, require=list,
-) | dict.fromkeys(ASSUMPTIONS, bool)  # fmt: skip
+) | dict.fromkeys(OF_SIMULATORS, bool)  # fmt: skip
 COMMON_KEYS: dict[str, type] = dict(name=str, kind=str, of=str, over=str, missing=float)
 RANGE_KEYS: dict[str, type] = dict(min=float, max=float, clip=bool)
 KEYS_OF_KIND: dict[str, dict[str, type]] = {
@@ -145,7 +145,7 @@ class Plan:
     seed: int = 1
     onnx_actions: str | None = None
     onnx_keys: list[str] = dataclasses.field(default_factory=list)
-    assumed: tuple[str, ...] = ()  # those of ASSUMPTIONS that it sets
+    assumed: tuple[str, ...] = ()  # those of OF_SIMULATORS that it sets
 
     @property
     def measures(self) -> list[Measure]:
@@ -280,8 +280,8 @@ def read_plan(path: Path) -> Plan:
     except (ValueError, RecursionError) as error:
         refuse(f"{path} is not valid TOML: {error}.")
     check_keys(content, PLAN_KEYS, path.name)
-    settings = {key: value for key, value in content.items() if key not in ("require", "conditions", *ASSUMPTIONS)}
-    settings["assumed"] = tuple(key for key in ASSUMPTIONS if content.get(key))
+    settings = {key: value for key, value in content.items() if key not in ("require", "conditions", *OF_SIMULATORS)}
+    settings["assumed"] = tuple(key for key in OF_SIMULATORS if content.get(key))
     needs = [read_requirement(table, i, path.name) for i, table in enumerate(content.get("require", []), 1)]
     conditions = content.get("conditions") or {"default": {}}
     plan = Plan(path.absolute(), as_json(content), hashlib.sha256(data).hexdigest(), needs, conditions, **settings)

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from pb_certify.certificate.doubts import assumptions_behind
 from pb_certify.files import FORMAT, package_versions
 from pb_certify.signoff.checks import Check, plan_verdict
 from pb_certify.signoff.run import Signoff
-from pb_certify.sim.questions import assumptions_behind
 
 
 def overall_statement(verdict: str, checks: list[Check], stopped: str) -> str:

@@ -3,11 +3,11 @@
 import contextlib
 from typing import Any
 
+from pb_certify.certificate.doubts import refuse_open
 from pb_certify.signoff.conditions import Condition, find_players
 from pb_certify.signoff.episodes import StepLog
 from pb_certify.signoff.plan import Plan
 from pb_certify.signoff.table import column_names
-from pb_certify.sim.questions import refuse_open
 from pb_certify.sim.workers import like_a_worker
 
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
+from pb_certify.certificate.doubts import Doubt, as_plan_line
 from pb_certify.errors import RunError, tell
 from pb_certify.signoff.checks import Check, plan_verdict
 from pb_certify.signoff.conditions import Condition, cut_short, find_players, forbidden_by, try_conditions
@@ -17,7 +18,6 @@ from pb_certify.signoff.measures import Outcome
 from pb_certify.signoff.plan import Plan
 from pb_certify.signoff.table import EpisodeTable
 from pb_certify.sim.hangs import watching_for_hangs
-from pb_certify.sim.questions import Doubt, as_plan_line
 from pb_certify.sim.trials import ONE_SCENARIO, drift_since
 from pb_certify.sim.workers import Workers, like_a_worker, start_workers
 

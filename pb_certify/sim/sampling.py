@@ -7,11 +7,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pb_certify.certificate.doubts import Doubt
 from pb_certify.policies.candidates import Candidate
 from pb_certify.sim.environments import EnvFn
 from pb_certify.sim.hangs import watching_for_hangs
 from pb_certify.sim.playing import play
-from pb_certify.sim.questions import Doubt
 from pb_certify.sim.seeds import episode_seed, seed_for
 from pb_certify.sim.simulator import Horizon
 from pb_certify.sim.trials import ONE_SCENARIO, Transcript, check_independence, drift_since

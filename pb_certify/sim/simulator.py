@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.bounds import below_floor
+from pb_certify.certificate.doubts import Doubt, Question
 from pb_certify.errors import refuse
 from pb_certify.policies.candidates import Candidate
 from pb_certify.policies.spaces import build_space, describe_space
@@ -25,7 +26,6 @@ from pb_certify.sim.environments import (
     wrapper_names,
 )
 from pb_certify.sim.playing import Episode
-from pb_certify.sim.questions import Doubt, Question
 
 DEFAULT_STEPS = 1_000
 

@@ -13,9 +13,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pb_certify.certificate.doubts import Doubt
 from pb_certify.errors import refuse
 from pb_certify.sim.environments import EnvFn, wrappers
-from pb_certify.sim.questions import Doubt
 from pb_certify.sim.seeds import keeping_random_state
 from pb_certify.sim.workers import Workers, like_a_worker
 

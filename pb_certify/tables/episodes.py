@@ -1,6 +1,7 @@
 """How a table's rows make episodes, and its episodes make what is independent. Returns and logs share this."""
 
 import dataclasses
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Collection
@@ -16,9 +17,10 @@ from pb_certify.tables.cells import ANSWERS, MISSING, Cells, as_names, as_number
 from pb_certify.tables.table import Layout, Table
 
 GLANCE = 200_000  # rows that are kept of a column whose name says nothing
+FRACTION = re.compile(r"^[-+]?\d*[.,]\d*[1-9]", re.MULTILINE)
 EMPTY = hash("")
 FLAGS = names.DONE, names.TERMINAL, names.TIMEOUT, names.NOT_DONE, names.START
-COPIES = Doubt("episodes repeat more often than chance explains", "keep each once", "assume_independent")
+COPIES = Doubt("assume_independent", "episodes repeat more often than chance explains", "keep each once")
 
 
 @dataclasses.dataclass
@@ -38,7 +40,9 @@ class Reading:
         whose = f" of {count:,} values of {self.group_column!r}" if count else ""
         column = f"the column {self.column!r}" if self.column else "the file's one column"
         outcome, way = f"the sum of {column}" if self.rows > episodes else column, claim.better or "higher"
-        read = f"Read {self.rows:,} rows as {episodes:,} episodes{whose}; the outcome is {outcome}, and {way} is better."
+        read = (
+            f"Read {self.rows:,} rows as {episodes:,} episodes{whose}; the outcome is {outcome}, and {way} is better."
+        )
         named = self.column and (way == "lower" or not names.is_return(self.column))
         return dict(
             read=read, column=self.column or None, better=way, outcome=repr(self.column) if named else "return",
@@ -101,16 +105,23 @@ class Margin:
         telling = (names.EPISODE, names.ID, names.STEP, names.SEED, names.POLICY)
         self.whole = {*self.ids, *(i for kind in telling for i in table.columns_like(kind) if i in free)}
         self.whole |= set() if self.group is None else {self.group}
-        self.hashed = self.whole | {i for i in also if i in free}
+        self.hashed = self.whole | {i for i in also if i in free and i not in table.columns_like(names.OF_A_STEP)}
         self.wanted = {*self.hashed, *self.flag_kinds, *self.counters}
         self.parts: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
         self.count = 0
 
     def add(self, lines: np.ndarray, columns: dict[int, Cells], kept: np.ndarray | slice = slice(None)) -> None:
         self.parts["line", 0].append(lines[kept])
+        if not self.count:  # a measurement is no id
+            self.hashed -= {
+                i for i in self.hashed - self.whole if FRACTION.search("\n".join(as_names(columns[i][:200])))
+            }
         for i in self.hashed if self.count < GLANCE else self.whole:
             cells = as_names(columns[i])
-            known = {cell: EMPTY if MISSING.fullmatch(cell) else hash(cell.casefold().removesuffix(".0")) for cell in set(cells)}
+            known = {
+                cell: EMPTY if MISSING.fullmatch(cell) else hash(cell.casefold().removesuffix(".0"))
+                for cell in set(cells)
+            }
             self.parts["key", i].append(np.fromiter(map(known.__getitem__, cells), np.int64, len(cells))[kept])
         for i in {*self.flag_kinds, *self.counters}:
             values = as_numbers(columns[i], self.table.decimal or ".", ANSWERS | {"": 0.0, "t": 1.0, "f": 0.0})
@@ -163,8 +174,10 @@ class Margin:
         if not unfinished.any() or set(self.flag_kinds.values()) == {names.TIMEOUT}:
             return []
         first = self.table.place(self.lines[rows[lasts[unfinished]]].min())
-        seen = f"{unfinished.sum():,} of {len(lengths):,} episodes have no end in {self.flag_names} (the first: {first})"
-        return [Doubt(seen, "complete them, or give --horizon if they reached a time limit", "assume_complete")]
+        seen = (
+            f"{unfinished.sum():,} of {len(lengths):,} episodes have no end in {self.flag_names} (the first: {first})"
+        )
+        return [Doubt("assume_complete", seen, "complete them, or give --horizon if they reached a time limit")]
 
     def doubts_about_numbering(self) -> list[Doubt]:
         """Episodes that were counted off, with some of the numbers missing."""
@@ -174,11 +187,14 @@ class Margin:
                 continue
             steps, missing = np.diff(numbers), int(np.ptp(numbers)) + 1 - len(numbers)
             if 0 < missing <= 3 * len(numbers) and np.ptp(steps):
-                seen = f"{missing:,} numbers are missing from {self.table.names[i]!r}, first {numbers[:-1][steps > 1][0] + 1:.0f}"
-                return [Doubt(seen, "put those episodes back", "assume_complete")]
+                first = numbers[:-1][steps > 1][0] + 1
+                seen = f"{missing:,} numbers are missing from {self.table.names[i]!r}, first {first:.0f}"
+                return [Doubt("assume_complete", seen, "put those episodes back")]
         return []
 
-    def groups(self, rows: np.ndarray, lengths: np.ndarray, reading: Reading, alike: Collection[int] = ()) -> np.ndarray | None:
+    def groups(
+        self, rows: np.ndarray, lengths: np.ndarray, reading: Reading, alike: Collection[int] = ()
+    ) -> np.ndarray | None:
         """Each episode's group, numbered as they first appear. Asks, if a column suggests groups and none was named.
         In the `alike` columns, episodes that share a value share their action too."""
         table, firsts = self.table, rows[lengths.cumsum() - lengths]
@@ -210,8 +226,8 @@ def doubts_about_rewards(rewards: np.ndarray, lengths: np.ndarray, name: str) ->
     """Rows are added up, which counts an episode's outcome or a running total many times."""
     cure = "keep the outcome in each episode's last row and put 0 in the others"
     if outcome_in_every_row(rewards, lengths):
-        return [Doubt("each episode has one value in all its rows, which are added up", cure, "assume_step_rewards")]
+        return [Doubt("assume_step_rewards", "each episode has one value in all its rows, which are added up", cure)]
     is_total = any(word in plain_name(name) for word in ("return", "total", "cum", "running", "sofar"))
     if is_total and np.delete(rewards, lengths.cumsum() - 1).any():
-        return [Doubt(f"{name!r} is named like a total, and its rows are added up", cure, "assume_step_rewards")]
+        return [Doubt("assume_step_rewards", f"{name!r} is named like a total, and its rows are added up", cure)]
     return []

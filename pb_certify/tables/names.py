@@ -6,14 +6,18 @@ from pb_certify.tables.cells import plain_name
 
 NUMBERED = "(id|no|nr|num|number|index|idx|code|key|name)?"
 EPISODES = "episode|ep|trajectory|traj|rollout"
-PEOPLE = "patient|pat|pt|subject|subj|usubj|participant|person|user|customer|client|member|animal|mouse|household|family"
+PEOPLE = (
+    "patient|pat|pt|subject|subj|usubj|participant|person|user|customer|client|member|animal|mouse|household|family"
+)
 
 EPISODE = re.compile(f"({EPISODES})s?{NUMBERED}")
 PERSON = re.compile(f"({PEOPLE}){NUMBERED}|pid(num)?|mrn|nhs(no|number)|seqn|eid|(full|last|sur)?name|id")
 ID = re.compile(f"({EPISODES}|patient|subject|participant|person|stay|icustay){NUMBERED}|id")  # may name the episodes
 STEP = re.compile("(time)?step|t")
 SEED = re.compile("(env|eval|episode|reset)?seed")
-POLICY = re.compile(f"(policy|agent|model|controller|checkpoint|ckpt|algo|algorithm|method|arm|treatment|run){NUMBERED}")
+POLICY = re.compile(
+    f"(policy|agent|model|controller|checkpoint|ckpt|algo|algorithm|method|arm|treatment|run){NUMBERED}"
+)
 OF_A_STEP = re.compile("(next)?(action|obs|observation|state)s?")
 NEXT_STATE = re.compile("next(obs|observation|state)s?")
 STEP_REWARD = re.compile("(next|step)?rewards?|r|rews?")

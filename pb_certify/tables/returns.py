@@ -8,7 +8,7 @@ import numpy as np
 
 from pb_certify.bounds import exponent_of
 from pb_certify.certificate.claim import Claim, declared_floor
-from pb_certify.certificate.doubts import Doubt
+from pb_certify.certificate.doubts import RULED_OUT, Doubt
 from pb_certify.certificate.signs import comes_in_runs, drift, repeats_beyond_chance, was_sorted
 from pb_certify.errors import refuse
 from pb_certify.tables import names
@@ -103,7 +103,9 @@ def choose_column(table: Table, column: str | None) -> int:
     extremes = [name.upper().endswith(("__MIN", "__MAX")) for name in table.names]  # W&B adds these to each metric
     found = [i for i, name in enumerate(table.names) if RETURN_NAME.search(plain_name(name)) and not extremes[i]]
     if len(found) != 1:
-        table.fail(table.header_line or 1, None, f"it is not clear which of {table.listing()} holds the returns. {cure}")
+        table.fail(
+            table.header_line or 1, None, f"it is not clear which of {table.listing()} holds the returns. {cure}"
+        )
     return found[0]
 
 
@@ -147,13 +149,18 @@ def rows_are_steps(table: Table, index: int, margin: Margin) -> bool:
     seen = None
     if margin.ends is not None and not margin.ends.all():
         both_flags = {names.TERMINAL, names.TIMEOUT} <= set(margin.flag_kinds.values())
-        if of_a_step and margin.ends.any() and not own_ids and (both_flags or (with_actions and margin.flags_every_end)):
+        if (
+            of_a_step
+            and margin.ends.any()
+            and not own_ids
+            and (both_flags or (with_actions and margin.flags_every_end))
+        ):
             return True
         if margin.flags_every_end or (of_a_step and not own_ids):
             seen = f"{margin.flag_names} marks no end in {np.count_nonzero(~margin.ends):,} rows"
     if (steps := restarting_steps(table, margin)) is not None:
         seen = f"{table.names[steps]!r} counts up and begins again"
-    if seen is None and with_actions and not own_ids and margin.ends is None:
+    if seen is None and with_actions and margin.ends is None and (not own_ids or table.columns_like(names.STEP)):
         seen = "each row has an action or a state"
     if seen:
         cure = f"{IF_STEPS} If each is one whole episode, give --rows episodes."
@@ -198,7 +205,11 @@ def check_edges(table: Table, index: int, margin: Margin, values: np.ndarray, cl
     """The last value may be a total, and the first a header."""
     scaled = np.ldexp(values, -exponent_of(values))
     others, last = scaled[:-1], scaled[-1]
-    if np.count_nonzero(others) > 10 and abs(last) > 5 * abs(others).max() and math.isclose(last, others.sum(), rel_tol=1e-3):
+    if (
+        np.count_nonzero(others) > 10
+        and abs(last) > 5 * abs(others).max()
+        and math.isclose(last, others.sum(), rel_tol=1e-3)
+    ):
         table.fail(margin.lines[-1], index, f"the last value is the sum of the others. {ONE_EPISODE}")
     zeros = [line for line, text in table.head.items() if text.strip('" ') == "0"]
     floor = declared_floor(claim, claim.horizon)
@@ -213,11 +224,15 @@ def doubts_about_columns(table: Table, margin: Margin, firsts: np.ndarray, group
     for i in (i for i in table.columns_like(names.SEED) if i in margin.keys and not grouped):
         if first_repeat(margin.keys[i][firsts]):
             seen = f"the column {table.names[i]!r} repeats"
-            doubts.append(Doubt(seen, "name it as the --group-column if one seed gives one episode", "assume_independent"))
+            doubts.append(
+                Doubt("assume_independent", seen, "name it as the --group-column if one seed gives one episode")
+            )
     for i in (i for i in table.columns_like(names.POLICY) if i in margin.keys and i != margin.group):
-        if 1 < (count := len(np.unique(margin.keys[i][firsts]))) and (count < len(firsts) or "run" not in plain_name(table.names[i])):
+        if (count := len(np.unique(margin.keys[i][firsts]))) > 1 and (
+            count < len(firsts) or "run" not in plain_name(table.names[i])
+        ):
             seen = f"the column {table.names[i]!r} has {count:,} values"
-            doubts.append(Doubt(seen, "keep the rows of one policy", "assume_one_policy"))
+            doubts.append(Doubt("assume_one_policy", seen, "keep the rows of one policy"))
     return doubts
 
 
@@ -227,13 +242,13 @@ def doubts_about_returns(values: np.ndarray) -> list[Doubt]:
     if not was_sorted(values):
         if way := drift(values, 1e-3):
             seen = f"the outcomes get {'better' if way > 0 else 'worse'} through the file, as in training"
-            doubts.append(Doubt(seen, frozen, "assume_one_policy"))
+            doubts.append(Doubt("assume_one_policy", seen, frozen))
         elif comes_in_runs(values, 5e-4):
             seen = "good outcomes come in runs, as in training, in a moving average or in one episode's steps"
-            doubts.append(Doubt(seen, frozen, "assume_one_policy"))
+            doubts.append(Doubt("assume_one_policy", seen, frozen))
     if len(values) > 1 and not np.ptp(values) and float(f"{values[0]:.4g}") != values[0] != round(values[0]):
         seen = f"every episode has the very same outcome, {abs(values[0]):.8g}"
-        doubts.append(Doubt(seen, "give each episode its own seed", "one_scenario"))
+        doubts.append(Doubt("one_scenario", seen, "give each episode its own seed"))
     if repeats_beyond_chance(values):
         doubts.append(COPIES)
     return doubts
@@ -262,10 +277,12 @@ def read_returns(
     if rows_are_steps(table, index, margin):
         lengths = lengths_of_episodes(table, margin, reading)
         if lengths.max() > (claim.horizon or math.inf):
-            table.ask(margin.lines[lengths.cumsum()[lengths.argmax()] - 1], None, "the episode is longer than --horizon.")
+            table.ask(
+                margin.lines[lengths.cumsum()[lengths.argmax()] - 1], None, "the episode is longer than --horizon."
+            )
         if claim.reward_min is not None and values.min() < claim.reward_min and claim.return_min is None:
             seen = f"a step paid {values.min():.8g}, below --reward-min"
-            reading.doubts.append(Doubt(seen, "a floor must come from the reward's definition"))
+            reading.doubts.append(Doubt(RULED_OUT, seen, "a floor must come from the reward's definition"))
         reading.doubts += margin.doubts_about_ends(rows, lengths, claim.horizon)
         reading.doubts += doubts_about_rewards(values, lengths, name)
         values = np.add.reduceat(values, lengths.cumsum() - lengths)

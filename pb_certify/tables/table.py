@@ -11,6 +11,7 @@ from typing import Literal, NoReturn
 
 import numpy as np
 
+from pb_certify.certificate.doubts import listed
 from pb_certify.errors import refuse
 from pb_certify.tables.cells import (
     ANSWERS,
@@ -111,8 +112,7 @@ class Table(abc.ABC):
         self.refuse_all()
 
     def refuse_all(self) -> NoReturn:
-        count = len(self.questions)
-        refuse("\n- ".join([f"{count} things are open."] * (count > 1) + self.questions))
+        refuse(listed(self.questions))
 
     def settle_decimal(self, lines: np.ndarray, columns: dict[int, Cells]) -> None:
         """Learn the decimal mark from the first number that only one mark explains."""

@@ -37,7 +37,9 @@ class ParquetTable(Table):
         super().__init__(path, layout)
         with pyarrow.parquet.ParquetFile(path) as file:
             facts = file.metadata
-            self.check_size(facts.num_rows, sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups)))
+            self.check_size(
+                facts.num_rows, sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups))
+            )
             fields = [field for field in file.schema_arrow if not field.name.startswith("__index_level_")]
         if not facts.num_rows:
             refuse(f"{path} has a header and no rows.")
@@ -168,5 +170,7 @@ class Workbook(Table):
         for line, row in rows.items():
             if any(str(cell).strip() for cell in row[len(self.names) :]):
                 self.fail(line, None, f"the row has a cell beyond the header's {len(self.names)}. Name its column.")
-        columns: dict[int, Cells] = {i: np.array([self.cell_of(row[i]) for row in rows.values()], object) for i in wanted}
+        columns: dict[int, Cells] = {
+            i: np.array([self.cell_of(row[i]) for row in rows.values()], object) for i in wanted
+        }
         yield np.array(list(rows), np.int32), columns

@@ -12,14 +12,16 @@ from certify_helpers import result_of, run_fixture, save_steps  # noqa: F401
 from helpers import load
 
 import certify
-import improve_offline
 from benchmark import offline_features, patients
+from pb_certify.certificate.wording import summary
+from pb_certify.commands.improve import improve as learn_and_certify
 from pb_certify.logs.gaps import group_of_rows
 from pb_certify.logs.learning import split_episodes
+from pb_certify.logs.settings import LogSettings
 
 FEATURES = ("--features", *patients.FEATURES)
 LIMITS = ("--return-min", 0, "--return-max", 1)
-OPTIONS = certify.Options(return_min=0, return_max=1)
+OPTIONS = LogSettings(return_min=0, return_max=1)
 
 
 def table(count=300, seed=0, **changes):
@@ -89,7 +91,7 @@ def test_the_saved_policy_takes_the_files_units_and_does_what_its_summary_says(r
 @pytest.mark.slow
 def test_neither_units_nor_the_counted_episodes_change_who_gets_what():
     def chosen(rows):
-        policy = improve_offline.improve(log := patients.patient_log(rows), OPTIONS)[0]
+        policy = learn_and_certify(log := patients.patient_log(rows), OPTIONS)[0]
         return policy.probabilities[group_of_rows(policy.groups, log)]
 
     rows = clear_trial(380)
@@ -123,7 +125,7 @@ def test_an_estimate_undoes_confounding_and_never_has_a_verdict(run):
     assert (certificate["verdict"], certificate["lower_bound"], certificate["improvement"]) == (None, None, None)
     low, high = certificate["estimate"]["actions"][1]["effect"]["interval"]
     assert low < 0 < high < 0.06 < 0.08 < rows["reward"][~drug].mean() - rows["reward"][drug].mean()
-    assert "PASS" not in certify.summary(certificate) and certificate["statement"].startswith("ESTIMATE")
+    assert "PASS" not in summary(certificate) and certificate["statement"].startswith("ESTIMATE")
 
 
 @pytest.mark.slow
@@ -132,7 +134,7 @@ def test_a_confounder_of_the_stated_strength_is_what_undoes_the_gain():
     rng = np.random.default_rng(0)
     rows = patients.treat(3_000, rng)
     rows["reward"] = 1.0 * (rng.random(3_000) < np.where(rows["action"], 0.3, 0.5))
-    estimate = improve_offline.improve(patients.patient_log(rows), certify.Options(estimated_probs=True))[1]["estimate"]
+    estimate = learn_and_certify(patients.patient_log(rows), LogSettings(estimated_probs=True))[1]["estimate"]
     factor, lower = estimate["confounder"].values()
     assert (factor - 1 / factor) / 8 == pytest.approx(estimate["gain"]["mean"], rel=0.1) and 1 < lower < factor
 

@@ -18,9 +18,17 @@ from helpers import ROOT
 
 import certify
 from pb_certify.certificate.signs import repeats_beyond_chance
+from pb_certify.tables.formats import open_table
+from pb_certify.tables.returns import read_returns
+from pb_certify.tails import tail_mean_bound
 
 VALUES = np.random.default_rng(0).normal(1500, 400, 200).round(2).tolist()
 FLOOR = ("--return-min", 0)
+
+
+def values_in(path, column=None, decimal=None):
+    args = certify.Args("returns", path, decimal=decimal, better="higher")
+    return read_returns(open_table(path, args), args, args, column).values.tolist()
 
 
 def table(header, row, values=VALUES):
@@ -49,7 +57,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_of_a_file_gives_its_values(form):
-    assert certify.read_returns(write(FORMS[form]))[0].tolist() == VALUES
+    assert values_in(write(FORMS[form])) == VALUES
 
 
 @pytest.mark.parametrize(
@@ -115,7 +123,7 @@ def test_bad_settings_are_refused(run, words, cause):
 
 def test_flags_settle_what_a_file_leaves_open():
     path = write(table("a;b\n", "{i};1.{i:03}\n"))
-    assert [certify.read_returns(path, "B", mark)[0][5] for mark in ".,"] == [1.005, 1005]
+    assert [values_in(path, "B", mark)[5] for mark in ".,"] == [1.005, 1005]
 
 
 def test_the_certificate_has_each_statement_and_does_not_depend_on_the_order(run):
@@ -124,7 +132,7 @@ def test_the_certificate_has_each_statement_and_does_not_depend_on_the_order(run
     assert certificate["lower_bound"] == certify.lower_bound(VALUES, 0) < certificate["mean_return"]
     assert certificate["mean_return"] == pytest.approx(np.mean(VALUES))
     assert certificate["quantile"] == {"level": 0.1, "lower_bound": sorted(VALUES)[12]}
-    assert certificate["cvar"] == {"level": 0.5, "lower_bound": certify.tail_mean_bound(np.array(VALUES), 0, 0.5, 0.05)}
+    assert certificate["cvar"] == {"level": 0.5, "lower_bound": tail_mean_bound(np.array(VALUES), 0, 0.5, 0.05)}
     assert (certificate["episodes"], certificate["pilot_episodes"], certificate["warnings"]) == (200, 0, [])
     assert "one frozen policy" in certificate["statement"] and certificate["method"] == "gaffke"
     assert certificate["source_sha256"] == hashlib.sha256(CSV.encode()).hexdigest()
@@ -140,7 +148,7 @@ def test_the_certificate_has_each_statement_and_does_not_depend_on_the_order(run
         "--out",
         "c.json",
     )
-    assert result_of(again | {"column": "return", "warnings": []}) == result_of(certificate) and "sorted" in run.errors
+    assert result_of(again) == result_of(certificate)
 
 
 @pytest.mark.parametrize(
@@ -169,37 +177,21 @@ def test_without_a_floor_there_is_only_the_quantile(run):
     assert "at least 59" in run.refusal("returns", write(table("", "{x}\n", VALUES[:58])))
 
 
-@pytest.mark.parametrize(
-    "content, warning",
-    [
-        (table("", "{x}\n", [x + 4 * i for i, x in enumerate(VALUES)]), "drift up"),
-        (table("mean_reward\n", "{x}\n"), "averages"),
-        (PLAIN + "\n1000\n", "line 201 is empty"),
-        ("0\n" + PLAIN, "pandas"),
-        (PLAIN + PLAIN, "episodes repeat"),
-        (PLAIN + table("", "{x}\n", VALUES[:150]), "episodes repeat"),
-        (table("seed,return\n", "1,{x}\n2,{i}\n"), "'seed' repeats"),
-    ],
-    ids=["drift", "averages", "gap", "pandas", "twice", "partly twice", "seeds"],
-)
-def test_returns_that_look_wrong_get_a_warning(run, content, warning):
-    assert warning in " ".join(run("returns", write(content), *FLOOR)["warnings"]) and warning in run.errors
-
-
 @pytest.mark.parametrize("digits", [None, 0, -2])
-def test_repeats_that_chance_explains_get_no_warning(digits):
+def test_repeats_that_chance_explains_are_no_sign(digits):
     draws = np.random.default_rng(0).normal(1500, 400, (30, 600))
     assert not any(repeats_beyond_chance(row if digits is None else row.round(digits)) for row in draws)
 
 
 @pytest.mark.parametrize("ones, zeros, threshold, bound", [(596, 4, 0.99, 0.984809), (198, 2, 0.983, 0.968857)])
 def test_a_file_of_few_failures_gets_the_binomial_bound(run, ones, zeros, threshold, bound):
-    certificate = run("returns", write("1\n" * ones + "0\n" * zeros), *FLOOR, "--threshold", threshold, code=3)
+    path = write("1\n" * ones + "0\n" * zeros)
+    certificate = run("returns", path, *FLOOR, "--threshold", threshold, "--assume-one-policy", code=3)
     assert certificate["lower_bound"] == pytest.approx(bound, abs=1e-6)
 
 
-def test_a_delta_that_looks_like_a_confidence_gets_a_warning(run):
-    assert "give --delta 0.05" in run("returns", write(CSV), *FLOOR, "--delta", 0.95)["warnings"][0]
+def test_a_delta_that_looks_like_a_confidence_is_refused(run):
+    assert "give --delta 0.05" in run.refusal("returns", write(CSV), *FLOOR, "--delta", 0.95)
 
 
 def test_clipping_bounds_the_clipped_mean_and_the_share_below(run):
@@ -216,11 +208,11 @@ def test_the_gaps_of_a_sparse_export_are_skipped_only_if_asked(run):
     path = write(table("_step,eval/return,loss\n", "{i}0,,0.5\n{i}5,{x},\n"))
     assert "--skip-empty" in run.refusal("returns", path, *FLOOR)
     certificate = run("returns", path, *FLOOR, "--skip-empty")
-    assert certificate["lower_bound"] == certify.lower_bound(VALUES, 0) and "200 rows" in certificate["warnings"][0]
+    assert certificate["lower_bound"] == certify.lower_bound(VALUES, 0) and "200 rows that" in certificate["statement"]
 
 
 def test_true_and_false_are_one_and_zero():
-    assert certify.read_returns(write("True\nFALSE\ntrue\n"))[0].tolist() == [1, 0, 1]
+    assert values_in(write("True\nFALSE\ntrue\n")) == values_in(write("survived\nY\nno\nYes\n")) == [1, 0, 1]
 
 
 SMALL = [round(x / 100, 3) for x in VALUES]  # three decimals, which could pass for thousands
@@ -245,7 +237,7 @@ def saved_by(saver):
 
 @pytest.mark.parametrize("form", SAVERS)
 def test_every_binary_format_gives_its_values(form):
-    assert certify.read_returns(saved_by(SAVERS[form]))[0].tolist() == SMALL
+    assert values_in(saved_by(SAVERS[form])) == (np.float32(SMALL).tolist() if form == "npy" else SMALL)
 
 
 class Trap:
@@ -282,7 +274,7 @@ def test_a_sheet_can_be_chosen(run):
 
 @pytest.mark.parametrize("form", ["parquet", "excel", "npy"])
 def test_binary_files_have_the_same_limits(run, form, monkeypatch):
-    monkeypatch.setattr("pb_certify.tables.sheet.MOST_LINES", 100)
+    monkeypatch.setattr("pb_certify.tables.table.MOST_LINES", 100)
     assert "limit of 100 lines" in run.refusal("returns", saved_by(SAVERS[form]), *FLOOR)
 
 
@@ -302,7 +294,7 @@ def test_a_copy_runs_without_torch_and_ends_quietly_on_a_closed_pipe(tmp_path):
 @pytest.mark.slow
 def test_what_a_c_library_prints_stays_out_of_the_json():
     noisy = (
-        "import certify, ctypes, os, pb_certify.tables.returns as r; real = r.file_sha256; "
+        "import certify, ctypes, os, pb_certify.commands.returns as r; real = r.file_sha256; "
         "r.file_sha256 = lambda path: (os.write(1, b'engine'), ctypes.CDLL(None).puts(b'late'), real(path))[2]; "
         "certify.certify_cli()"
     )

@@ -13,9 +13,15 @@ from helpers import train
 import certify
 from benchmark.offline_coverage import LOGGING, TARGET, ward
 from benchmark.sepsis_value import saved_probabilities, sepsis, sepsis_tables
+from pb_certify.bounds import clopper_pearson
+from pb_certify.certificate.wording import summary
+from pb_certify.logs.reading import read_log
+from pb_certify.logs.saved_policy import saved_target
+from pb_certify.logs.settings import LogSettings
 from pb_certify.policies.saved import read_policy
 
 HEADER = "episode,step,state,action,reward,behavior_prob,target_prob\n"
+NO_ACTIONS = HEADER.replace("state,action,", "")
 STEPS = ward_steps(100)
 ROWS = [",".join(str(column[i]) for column in STEPS.values()) + "\n" for i in range(len(STEPS["step"]))]
 CLEAN, NEXT = HEADER + "".join(ROWS), len(ROWS) + 2
@@ -48,14 +54,14 @@ def test_flags_map_other_column_names(run):
     path = write("stay,hour,s,a,alive,mu,pi\n" + "".join(ROWS), "other.csv")
     assert "--target-prob-column" in run.refusal("logs", path)
     names = "--episode-column stay --step-column hour --reward-column alive --behavior-prob-column mu"
-    mapped = run("logs", path, *LIMITS, *names.split(), "--target-prob-column", "pi")
+    mapped = run("logs", path, *LIMITS, *names.split(), "--target-prob-column", "pi", "--better", "higher")
     assert mapped["lower_bound"] == run("logs", write(CLEAN), *LIMITS)["lower_bound"]
     assert "--step-column" in run.refusal("logs", path, *names.split()[4:], "--target-prob-column", "pi")
 
 
 def test_a_log_longer_than_one_chunk_is_read_whole():
     steps = ward_steps(12_000)
-    log = certify.read_log(save_steps(steps), certify.Args("logs", ""), ["state", "action", "target_prob"])
+    log = read_log(save_steps(steps), certify.Args("logs", ""), ["state", "action"], target_column="target_prob")
     assert np.array_equal(log.lengths, np.bincount(steps.pop("episode")))
     assert all(np.array_equal(log.columns[name], steps[name]) for name in steps)
 
@@ -100,7 +106,7 @@ def test_bad_settings_are_refused(run, words, cause):
 
 def test_too_few_episodes_and_too_many_lines_are_refused(run, monkeypatch):
     assert "at least 30" in run.refusal("logs", save_steps(ward_steps(29)), "--estimate-behavior")
-    monkeypatch.setattr("pb_certify.tables.sheet.MOST_LINES", 100)
+    monkeypatch.setattr("pb_certify.tables.table.MOST_LINES", 100)
     assert "limit of 100 lines" in run.refusal("logs", write(gzip.compress(CLEAN.encode())))
 
 
@@ -115,8 +121,8 @@ def test_the_bounds_are_a_little_below_the_true_values(run):
 
 
 def test_the_overlap_is_that_of_the_products_of_ratios(run):
-    rows = "".join(f"{i},0,0,0,0,0.5,0.25\n{i},1,0,0,1,0.25,{0.75 if i < 10 else 0.25}\n" for i in range(40))
-    certificate = run("logs", write(HEADER + rows), "--return-min", -1)
+    rows = "".join(f"{i},0,0,0.5,0.25\n{i},1,1,0.25,{0.75 if i < 10 else 0.25}\n" for i in range(40))
+    certificate = run("logs", write(NO_ACTIONS + rows), "--return-min", -1)
     expected = dict(effective_sample_size=30**2 / 30, largest_weight=1.5, mean_weight=0.75, too_poor=False)
     assert certificate["overlap"] == pytest.approx(expected) and certificate["mean_return"] == pytest.approx(0.5)
 
@@ -124,8 +130,8 @@ def test_the_overlap_is_that_of_the_products_of_ratios(run):
 @pytest.mark.parametrize("length, target", [(1, 0), (400, 0.001), (400, 1)])
 def test_poor_overlap_is_said_plainly(run, length, target):
     """Weights of 0, weights that underflow, and one that would overflow."""
-    rows = "".join(f"{i},{t},0,0,0.001,0.01,{target if i == 0 else 0}\n" for i in range(30) for t in range(length))
-    text = run.text("logs", write(HEADER + rows), "--return-min", 0, "--threshold", 0.3, code=3)
+    rows = "".join(f"{i},{t},0.001,0.01,{target if i == 0 else 0}\n" for i in range(30) for t in range(length))
+    text = run.text("logs", write(NO_ACTIONS + rows), "--return-min", 0, "--threshold", 0.3, code=3)
     assert "too poor to show anything" in text and "NOT SHOWN" in text
 
 
@@ -149,7 +155,7 @@ def test_estimated_probabilities_give_an_estimate_and_no_verdict(run):
     steps = ward_steps(4_000)
     del steps["behavior_prob"]
     certificate = run("logs", save_steps(steps), "--estimate-behavior", "--return-min", 0, "--return-max", 1)
-    assert certificate["statement"].startswith("ESTIMATE") and "confidence" not in certify.summary(certificate)
+    assert certificate["statement"].startswith("ESTIMATE") and "confidence" not in summary(certificate)
     assert (certificate["lower_bound"], certificate["verdict"], certificate["improvement"]) == (None, None, None)
     low, high = certificate["estimate"]["interval"]
     assert low < ward(0.1).value(TARGET) < high < low + 0.05
@@ -188,8 +194,8 @@ def test_a_saved_table_is_read_with_its_starts_and_knows_its_states(run):
 def test_a_sepsis_policy_is_read_with_the_environments_masks():
     folder = train("dqn_baseline", Path("run"), env_id="Sepsis/ICU-Sepsis-v2", total_timesteps=150)
     steps = sepsis_tables().play(sepsis().expert_policy, 300, np.random.default_rng(0))
-    log = certify.read_log(save_steps(steps), certify.Options(), ["state", "action"])
-    target = certify.target_probabilities(*read_policy(folder), log, [])
+    log = read_log(save_steps(steps), LogSettings(), ["state", "action"])
+    target = saved_target(*read_policy(folder), log, []).taken
     assert np.array_equal(target, saved_probabilities(folder)[steps["state"], steps["action"]])
 
 
@@ -204,11 +210,11 @@ def bandit(count, chance=0.5, seed=0):
 def test_each_row_of_a_log_without_episodes_is_one(run):
     steps = bandit(400)
     certificate = run("logs", save_steps(steps), "--return-min", 0)
-    assert certificate["lower_bound"] == pytest.approx(2 * certify.clopper_pearson(steps["reward"].sum(), 400, 0.05))
-    assert "each row is one" in run.errors and "each row is a whole" in certificate["statement"]
+    assert certificate["lower_bound"] == pytest.approx(2 * clopper_pearson(steps["reward"].sum(), 400, 0.05))
+    assert "400 rows as 400 episodes" in certificate["read"] and "each row is a whole" in certificate["statement"]
     by_outcome = {name: column[steps["reward"].argsort()] for name, column in steps.items()}
     assert result_of(run("logs", save_steps(by_outcome), "--return-min", 0)) == result_of(certificate)
-    assert "--episode-column" in run.refusal("logs", save_steps(steps | {"done": steps["reward"]}))
+    assert "--episode-column" in run.refusal("logs", save_steps(steps | {"t": steps["reward"]}))
 
 
 def test_the_probability_of_one_action_in_every_row_withholds_the_bounds(run):
@@ -216,11 +222,11 @@ def test_the_probability_of_one_action_in_every_row_withholds_the_bounds(run):
     assert "times as often as its probability says" in run("logs", save_steps(steps), *LIMITS, code=3)["withheld"]
 
 
-def test_a_bound_above_the_ceiling_or_above_every_return_is_not_given(run):
+def test_weights_that_are_always_above_one_withhold_the_bounds_and_lucky_ones_pass_no_return(run):
     path = write("reward,behavior_prob,target_prob\n" + "1,0.5,0.55\n" * 100)
-    assert "above --return-max 1" in run("logs", path, *LIMITS, code=3)["withheld"]
-    certificate = run("logs", path, "--return-min", 0)
-    assert certificate["lower_bound"] == 1 and "above every logged return" in certificate["warnings"][0]
+    assert "the weights average 1.1" in run("logs", path, *LIMITS, code=3)["withheld"]
+    lucky = write("reward,behavior_prob,target_prob\n" + "1,0.5,1\n" * 63 + "1,0.5,0\n" * 37)
+    assert run("logs", lucky, "--return-min", 0)["lower_bound"] == 1
 
 
 @pytest.mark.parametrize("behavior, target", [([0.33] * 3, [1 / 3] * 3), ([1 / 6, 1 / 6, 2 / 3], [0.17, 0.17, 0.67])])
@@ -235,28 +241,12 @@ def test_round_probabilities_that_are_exact_cost_nothing(run):
     assert run("logs", write(CLEAN), *LIMITS)["warnings"] == []
 
 
-def test_a_log_with_every_episode_twice_gets_a_warning(run):
-    twice = {name: np.tile(column, 2) for name, column in STEPS.items()}
-    twice["episode"] = np.concatenate([2 * STEPS["episode"], 2 * STEPS["episode"] + 1])
-    assert "episodes repeat" in run("logs", save_steps(twice), *LIMITS)["warnings"][0]
-
-
-def test_an_outcome_in_every_row_of_its_episode_gets_a_warning(run):
-    steps = STEPS | {"reward": np.bincount(STEPS["episode"], STEPS["reward"])[STEPS["episode"]]}
-    assert "keep it in the last row" in run("logs", save_steps(steps), "--return-min", 0)["warnings"][0]
-
-
 def test_clipping_a_log_bounds_the_clipped_mean_and_the_share_below(run):
     steps = bandit(2_000)
     plain = run("logs", save_steps(steps), "--return-min", 0)
     clipped = run("logs", save_steps(steps | {"reward": 100 * steps["reward"] - 99}), "--clip-below", 0)
     assert clipped["lower_bound"] == plain["lower_bound"] and "max(return, 0)" in clipped["statement"]
     assert clipped["below_clip"]["upper_bound"] == pytest.approx(1 - plain["lower_bound"])
-
-
-def test_probabilities_named_like_estimates_get_a_warning(run):
-    path = write(CLEAN.replace("behavior_prob", "p_hat"))
-    assert "--estimated-probs" in run("logs", path, *LIMITS, "--behavior-prob-column", "p_hat")["warnings"][0]
 
 
 def test_a_step_below_the_declared_least_withholds_the_bound(run):

@@ -14,12 +14,14 @@ from certify_helpers import FIXTURES, copy_of_the_program, result_of, run_fixtur
 from helpers import finish, load, read_json, snapshot, start
 
 import certify
-import improve_offline
 from benchmark import sepsis_logs
 from benchmark.offline_coverage import LOGGING, as_log, rare_actions, ward
 from benchmark.sepsis_value import saved_probabilities, true_value
+from pb_certify.commands.improve import improve as learn_and_certify
 from pb_certify.logs.control import known_ratios, paused_sums
-from pb_certify.logs.learning import split_episodes
+from pb_certify.logs.learning import learn, shrunk_advantages, split_episodes
+from pb_certify.logs.log import Log
+from pb_certify.logs.settings import LogSettings
 from pb_certify.policies.stochastic import StochasticPolicy
 
 LIMITS = ("--return-min", 0, "--return-max", 1)
@@ -61,12 +63,12 @@ def test_advantages_match_a_calculation_by_hand():
     columns = dict(episode=[0, 0, 1, 1, 2], step=[0, 1, 0, 1, 0], state=[0, 1, 0, 1, 0], action=[1, 1, 1, 0, 0])
     log = as_log({name: np.array(values) for name, values in (columns | {"reward": [0, 1.0, 0, 0, 0]}).items()})
     expected = [[-11 / 36 / 41, 10 / 36 / 42], [-4 / 9 / 41, 5 / 9 / 41], [0, 0]]
-    assert improve_offline.shrunk_advantages(log) == pytest.approx(np.array(expected))
+    assert shrunk_advantages(log) == pytest.approx(np.array(expected))
 
 
 def test_the_policy_does_not_depend_on_the_rewards_unit():
     steps = ward_steps(500)
-    tables = [improve_offline.learn(as_log(steps | {"reward": steps["reward"] * unit}))[0] for unit in (1, 1e-4)]
+    tables = [learn(as_log(steps | {"reward": steps["reward"] * unit}))[0] for unit in (1, 1e-4)]
     assert tables[0] == pytest.approx(tables[1])
 
 
@@ -84,8 +86,9 @@ def test_the_split_ignores_outcomes_and_is_fresh_where_the_ids_follow_them():
     assert seed == 1 and np.array_equal(taught, split_episodes(as_log(steps | {"reward": -steps["reward"]}), None)[0])
     by_outcome = log.subset(log.total(steps["reward"]).argsort())
     (taught, _, seed), other = split_episodes(by_outcome, None), split_episodes(by_outcome, None)[2]
-    assert seed != other and not by_outcome.warnings
-    assert np.array_equal(taught, split_episodes(by_outcome, seed)[0]) and "--seed" in by_outcome.warnings[0]
+    assert seed != other and not by_outcome.reading.doubts
+    assert np.array_equal(taught, split_episodes(by_outcome, seed)[0])
+    assert [doubt.key for doubt in by_outcome.reading.doubts] == ["assume_random_seed"]
 
 
 @pytest.mark.parametrize("room", [0.05, math.inf])
@@ -110,10 +113,10 @@ def test_an_action_that_the_logging_policy_could_not_take_earns_no_credit():
 
 
 def test_the_control_variate_narrows_the_gain(monkeypatch):
-    log, options = as_log(ward_steps(10_000)), certify.Options(return_min=0, return_max=1)
-    narrow = improve_offline.improve(log, options)[1]["improvement"]
+    log, options = as_log(ward_steps(10_000)), LogSettings(return_min=0, return_max=1)
+    narrow = learn_and_certify(log, options)[1]["improvement"]
     monkeypatch.setattr("pb_certify.commands.improve.known_ratios", lambda *given: None)
-    wide = improve_offline.improve(log, options)[1]["improvement"]
+    wide = learn_and_certify(log, options)[1]["improvement"]
     assert narrow["estimate"] - narrow["lower_bound"] < 0.75 * (wide["estimate"] - wide["lower_bound"])
 
 
@@ -137,9 +140,9 @@ def test_where_the_rare_actions_are_the_good_ones_the_table_alone_is_certified()
     action = np.where(rare := rng.random(600) < 0.3, rng.integers(1, 3_001, 600), 0)
     labels, action = np.unique(action, return_inverse=True)
     columns = dict(step=0 * action, state=0 * action, action=action, reward=1.0 * rare)
-    log = certify.Log(columns, np.ones(600, int), {"state": [0], "action": labels.tolist()})
+    log = Log(columns, np.ones(600, int), {"state": [0], "action": labels.tolist()})
     log.columns["behavior_prob"] = np.where(rare, 1e-4, 0.7)
-    assert not improve_offline.improve(log, certify.Options(return_min=0))[1]["unlisted_share"]
+    assert not learn_and_certify(log, LogSettings(return_min=0))[1]["unlisted_share"]
 
 
 @pytest.mark.slow

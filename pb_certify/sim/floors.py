@@ -1,4 +1,4 @@
-"""What a policy's episodes say of the floor, and taking back the bounds that they speak against."""
+"""What a policy's episodes say of the floor."""
 
 import sys
 from typing import Any
@@ -7,7 +7,6 @@ import numpy as np
 
 from pb_certify.bounds import below_floor, fault_in
 from pb_certify.certificate.wording import Certificate
-from pb_certify.sim.questions import Doubt, as_flag
 from pb_certify.sim.simulator import trained_alike
 
 
@@ -33,15 +32,3 @@ def clip_by_pilot(certificate: Certificate, pilot: np.ndarray, counted: np.ndarr
         return []
     cure = "give a floor, by --return-min or --reward-min, or choose the clip with --clip-below"
     return [f"an episode returned {counted.min():.8g}, below the clip that stands in for a floor; {cure}"]
-
-
-def withhold(certificate: Certificate, faults: list[str], doubts: list[Doubt]) -> None:
-    """A fault forbids the bounds that need a floor, and a doubt all of them."""
-    reasons = [*filter(None, [certificate["withheld"]]), *faults, *(doubt.text(as_flag) for doubt in doubts)]
-    if reasons:
-        certificate.update(withheld=". Also, ".join(reasons), lower_bound=None, method=None, below_clip=None)
-        certificate["cvar"]["lower_bound"] = None
-    if faults or doubts:
-        del certificate["notes"][1:]
-    if doubts:
-        certificate["quantile"]["lower_bound"] = None

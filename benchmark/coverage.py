@@ -22,6 +22,7 @@ import pb_sac_discrete as pb_sac
 from benchmark import exact_coverage
 from benchmark.sepsis_value import sepsis, sepsis_tables
 from pb_certify.bounds import quantile_bound
+from pb_certify.commands.exits import exit_codes
 from pb_certify.errors import refuse
 from pb_certify.tails import tail_mean_bound
 
@@ -196,6 +197,7 @@ def failure_rate(failures: np.ndarray) -> str:
     return f"**{failures.mean():.1%}**" if too_often(failures) else f"{failures.mean():.1%}"
 
 
+@exit_codes()
 def main(args: Args) -> int:
     if min(args.repetitions, args.episodes, args.cycle_episodes) < 2:
         refuse("--repetitions, --episodes and --cycle-episodes must be at least 2.")

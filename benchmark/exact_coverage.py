@@ -29,7 +29,7 @@ Bound = Callable[[np.ndarray], float | None]
 
 
 def of_returns(values: np.ndarray) -> float | None:
-    return returns_certificate(Returns(values, None, Reading()), Claim(return_min=0, delta=DELTA))["lower_bound"]
+    return returns_certificate(Returns(values, None, Reading()), Claim(return_min=0, delta=DELTA)).lower_bound
 
 
 def of_log(values: np.ndarray, chance: float = 1.0) -> float | None:
@@ -41,7 +41,7 @@ def of_log(values: np.ndarray, chance: float = 1.0) -> float | None:
     log = Log(columns, np.ones(n, int), {})
     with contextlib.redirect_stderr(io.StringIO()):
         found = log_certificate(log, log.weights(1.0 * taken), np.arange(n), LogSettings(return_min=0))
-    return found["lower_bound"] and found["lower_bound"] * chance
+    return found.lower_bound and found.lower_bound * chance
 
 
 SUBJECTS: dict[str, Bound] = {

@@ -19,6 +19,7 @@ from tqdm import trange
 import improve_offline
 from benchmark.coverage import failure_rate, too_often
 from benchmark.tabular import Steps, TabularProcess
+from pb_certify.commands.exits import exit_codes
 from pb_certify.commands.improve import improve
 from pb_certify.errors import refuse
 from pb_certify.logs.importance import log_certificate
@@ -84,24 +85,25 @@ def one_repetition(args: Args, rng: np.random.Generator) -> Iterator[tuple[str, 
     # The quantile's level is just below the chance of death, where it errs most.
     options = LogSettings(return_min=0, quantile=0.999 * (1 - value), cvar=0.75)
     weights = by_outcome.weights(TARGET[by_outcome.columns["state"], by_outcome.columns["action"]])
-    given = log_certificate(by_outcome, weights, np.arange(args.episodes), options)
+    given = vars(log_certificate(by_outcome, weights, np.arange(args.episodes), options))
     yield "A given policy: mean", given["lower_bound"] > value
     yield "A given policy: quantile", given["quantile"]["lower_bound"] == 1
     yield "A given policy: CVaR", given["cvar"]["lower_bound"] > (value - 0.25) / 0.75
 
     # A sorted log gets a fresh seed. Here it comes from `rng`, so that the study repeats.
     fresh = improve_offline.Args("", return_min=0, return_max=1, seed=int(rng.integers(2**32)), assume_random_seed=True)
-    policy, learned, _ = improve(by_outcome, fresh)
+    policy, certificate, _ = improve(by_outcome, fresh)
+    learned = vars(certificate)
     value = process.value(process.probabilities_of(policy))
     yield "The learned policy: mean", learned["lower_bound"] > value
     yield "The learned policy: gain", learned["improvement"]["lower_bound"] > value - process.value(LOGGING)
 
     options = LogSettings(return_min=0, return_max=1)
-    learned = improve(as_log(futile.play(LOGGING, args.episodes, rng)), options)[1]
+    learned = vars(improve(as_log(futile.play(LOGGING, args.episodes, rng)), options)[1])
     yield "Actions do not matter: mean", learned["lower_bound"] > futile.value(LOGGING)
     yield "Actions do not matter: PASS", learned["verdict"] == "PASS"
     for name, make in ("The state is not Markov", hidden_habits), ("Some actions are never seen", rare_actions):
-        yield f"{name}: PASS", improve(make(args.episodes, rng), options)[1]["verdict"] == "PASS"
+        yield f"{name}: PASS", improve(make(args.episodes, rng), options)[1].verdict == "PASS"
 
 
 def study(args: Args) -> dict[str, np.ndarray]:
@@ -114,6 +116,7 @@ def study(args: Args) -> dict[str, np.ndarray]:
     return {statement: np.array(failures) for statement, failures in wrong.items()}
 
 
+@exit_codes()
 def main(args: Args) -> int:
     if args.repetitions < 1 or args.episodes < 100 or args.seed < 0:
         refuse("--repetitions must be at least 1, --episodes at least 100, and --seed 0 or more.")

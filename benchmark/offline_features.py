@@ -46,7 +46,8 @@ def one_table(study: str, count: int, decisions: int, seed: int) -> dict[str, fl
         del rows["behavior_prob"]
     options = LogSettings(return_min=0, return_max=decisions, estimate_behavior=study == "estimate")
     policy: Any
-    policy, certificate, _ = improve(patients.patient_log(rows, decisions), options)
+    policy, found, _ = improve(patients.patient_log(rows, decisions), options)
+    certificate = vars(found)
     if study == "futile":
         return {"PASS": certificate["verdict"] == "PASS"}
     value, logged, best = decisions * np.array(patients.true_values(policy, confounded))

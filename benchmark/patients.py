@@ -13,6 +13,7 @@ import scipy.special
 import tyro
 
 from benchmark.tabular import Steps, write_log
+from pb_certify.commands.exits import exit_codes
 from pb_certify.errors import refuse, require_memory
 from pb_certify.logs.log import FEATURE, Log
 from pb_certify.policies.features import FeaturePolicy
@@ -94,6 +95,7 @@ def as_table(rows: Steps) -> Steps:
     return {"patient": np.arange(len(gaps)) + 1} | rows | named | {"creatinine": gaps}
 
 
+@exit_codes()
 def main(args: Args) -> None:
     if args.file.exists() or not args.file.parent.is_dir():
         refuse(f"{args.file} exists already, or its folder does not: choose another name.")

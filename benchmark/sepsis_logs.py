@@ -12,6 +12,7 @@ import tyro
 
 from benchmark.sepsis_value import sepsis, sepsis_tables
 from benchmark.tabular import write_log
+from pb_certify.commands.exits import exit_codes
 from pb_certify.errors import refuse, require_memory
 
 
@@ -27,6 +28,7 @@ class Args:
     """seed of their episodes"""
 
 
+@exit_codes()
 def main(args: Args) -> None:
     if args.file.exists() or not args.file.parent.is_dir():
         refuse(f"{args.file} exists already, or its folder does not: choose another name.")

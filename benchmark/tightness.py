@@ -20,7 +20,8 @@ import tyro
 
 import certify
 import pb_sac_discrete as pb_sac
-from pb_certify.errors import refuse
+from pb_certify.commands.exits import exit_codes
+from pb_certify.errors import RunError, refuse
 from pb_certify.policies import Policy
 from pb_certify.policies.saved import read_torch
 from pb_certify.sim.environments import env_factory
@@ -70,6 +71,7 @@ def play_mujoco(env: Any, numbers: range, policy: Any, key: tuple, horizon: int,
     return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
 
 
+@exit_codes()
 def main(args: Args) -> None:
     log = args.run_dir / "certificates.jsonl"
     if not log.is_file():
@@ -93,7 +95,7 @@ def main(args: Args) -> None:
         pilot, returns = np.split(np.load(path), [-args.episodes])
         method, bound = pb_sac.mean_bound(pilot, returns, floor, args.delta)
         if bound is None:
-            raise SystemExit(f"error: a return of batch {batch} is below the floor of {floor}.")
+            raise RunError(f"a return of batch {batch} is below the floor of {floor}")
         ratios.append((returns.mean() - bound) / statistical_limit(returns, floor, args.delta))
         figures = f"mean {returns.mean():.5g}, std {returns.std():.3g}, {method} bound {bound:.5g}"
         print(f"batch {batch}: {figures}, {ratios[-1]:.3f} times the limit", flush=True)

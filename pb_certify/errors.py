@@ -1,68 +1,22 @@
-"""How a command refuses bad input, and tells of anything else."""
+"""The two plain errors, which the command line turns into exit codes, and how anything else is told."""
 
 import contextlib
 import os
-import re
 import sys
-import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
+
+
+class BadInput(ValueError):
+    """Its message names the cause and the cure: exit code 2."""
 
 
 class RunError(Exception):
     """A failure whose message says it all: exit code 1, no traceback."""
 
 
-class Exit(SystemExit):
-    """An exit of ours, as against one that the environment asked for."""
-
-    def __init__(self, code: int, message: str = "") -> None:
-        super().__init__(code)
-        self.message = message
-        if message:
-            print(f"error: {message}", file=sys.stderr)
-
-
 def refuse(message: str) -> NoReturn:
-    """Bad input: name the cause and the cure, and leave with exit code 2."""
-    raise Exit(2, message)
-
-
-@contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Exit code 1 and a plain message, for what would end in a traceback that helps nobody, or pass for success."""
-    try:
-        yield
-    except RunError as error:
-        raise Exit(1, f"{error}.") from None
-    except SystemExit as error:
-        if isinstance(error, Exit) or isinstance(error.code, str):
-            raise
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Exit(1, f"line {place.lineno} of {place.filename} called exit() before the work was done.") from None
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        cure = "lower --buffer-size, --batch-size, --hidden-size or the number of workers or episodes"
-        raise Exit(1, f"out of memory: {cure}. {' '.join(getattr(error, '__notes__', ()))}") from None
-
-
-class PolicyError(Exit, ValueError):
-    """A policy can't be loaded. Both `except Exception` and `except SystemExit` catch this."""
-
-    def __str__(self) -> str:
-        return self.message
-
-
-@contextlib.contextmanager
-def as_policy_error() -> Iterator[None]:
-    try:
-        yield
-    except Exit as refusal:
-        error = PolicyError(2)
-        error.message = refusal.message
-        raise error from None
+    raise BadInput(message)
 
 
 def flag(name: str) -> str:

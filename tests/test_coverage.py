@@ -121,7 +121,7 @@ def test_the_counted_episodes_teach_the_policy_nothing():
     steps["reward"][np.isin(steps["episode"], split_episodes(log, None)[1])] *= -1
     other_policy, other, _ = improve(log, options)
     assert np.array_equal(policy.probabilities, other_policy.probabilities)
-    assert other["mean_return"] < -0.5 < 0.5 < certificate["mean_return"] and other["logged_mean_return"] < -0.5
+    assert other.mean_return < -0.5 < 0.5 < certificate.mean_return and other.logged_mean_return < -0.5
 
 
 def test_the_clinicians_log_has_their_published_value():

@@ -8,8 +8,11 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
+from pb_certify.bounds import below_floor, fault_in
 from pb_certify.certificate.claim import Claim
-from pb_certify.certificate.wording import Certificate
+from pb_certify.certificate.record import Certificate
 from pb_certify.errors import flag, refuse
 
 # What a user takes on with each flag or key.
@@ -27,6 +30,7 @@ ASSUMPTIONS = OF_SIMULATORS | {
     "assume_recorded_probs": "the probabilities are the recorded ones, with all their digits",
     "assume_random_seed": "the seed was drawn at random",
 }
+BY_DEFINITION = "which must come from the reward's definition"
 RULED_OUT = ""
 Spelling = Callable[[str, Any], str]
 
@@ -86,21 +90,44 @@ def refuse_open(texts: Iterable[str]) -> None:
         refuse(message)
 
 
-def withhold(certificate: Certificate, faults: list[str], doubts: list[Doubt]) -> None:
+def floor_fault(certificate: Certificate, returns: np.ndarray) -> str | None:
+    floor = certificate.floor
+    if certificate.sign < 0 and floor is not None and below_floor(returns, floor):
+        return f"an episode had {-returns.min():.8g}, above --return-max {0 - floor:.8g}, {BY_DEFINITION}"
+    return fault_in(returns, floor)
+
+
+def ceiling_fault(claim: Claim, best: float) -> str | None:
+    if claim.ceiling is None or not below_floor(np.array(-best), -claim.ceiling):
+        return None
+    beyond = "above --return-max" if claim.sign > 0 else "below --return-min"
+    return (
+        f"an episode returned {claim.sign * best:.8g}, {beyond} {claim.sign * claim.ceiling + 0:.8g}, {BY_DEFINITION}"
+    )
+
+
+def reward_fault(reward_min: float | None, lowest: float) -> str | None:
+    if reward_min is None or not below_floor(np.array(lowest), min(reward_min, 0)):
+        return None
+    return f"a step paid {lowest:.8g}, below --reward-min, {BY_DEFINITION}"
+
+
+def withhold(certificate: Certificate, faults: Iterable[str | None], doubts: list[Doubt]) -> None:
     """A fault forbids the bounds that need a floor, and a doubt all of them."""
-    reasons = [*filter(None, [certificate["withheld"]]), *faults, *(doubt.text(as_flag) for doubt in doubts)]
+    found = [*filter(None, faults)]
+    reasons = [*filter(None, [certificate.withheld]), *found, *(doubt.text(as_flag) for doubt in doubts)]
     if reasons:
-        certificate.update(withheld=". Also, ".join(reasons), lower_bound=None, method=None, below_clip=None)
-        certificate["cvar"]["lower_bound"] = None
-    if faults or doubts:
-        del certificate["notes"][1:]
+        certificate.withheld = ". Also, ".join(reasons)
+        certificate.lower_bound = certificate.method = certificate.below_clip = certificate.cvar["lower_bound"] = None
+    if found or doubts:
+        del certificate.notes[1:]
     if doubts:
-        certificate["quantile"]["lower_bound"] = None
+        certificate.quantile["lower_bound"] = None
 
 
-def weigh(certificate: Certificate, claim: Claim, doubts: list[Doubt]) -> bool:
+def weigh(certificate: Certificate, claim: Claim, faults: Iterable[str | None], doubts: list[Doubt]) -> bool:
     """Each doubt becomes an assumption of the statement, or withholds the bounds. Returns whether any withholds."""
     unsettled = [doubt for doubt in doubts if not getattr(claim, doubt.key, False)]
-    certificate["assumptions"] += [doubt.assumption for doubt in doubts if doubt not in unsettled]
-    withhold(certificate, [], unsettled)
+    certificate.assumptions += [doubt.assumption for doubt in doubts if doubt not in unsettled]
+    withhold(certificate, faults, unsettled)
     return bool(unsettled)

@@ -9,10 +9,9 @@ from pathlib import Path
 import onnx
 import tyro
 
-from pb_certify.errors import Exit, explained_failures, refuse
-from pb_certify.export.comparison import (
-    verified_model,
-)
+from pb_certify.commands.exits import exit_codes
+from pb_certify.errors import RunError, refuse
+from pb_certify.export.comparison import verified_model
 from pb_certify.files import file_sha256, write_bytes
 from pb_certify.policies.candidates import Candidate
 from pb_certify.policies.saved import read_policy
@@ -38,7 +37,11 @@ def signature(value: onnx.ValueInfoProto) -> str:
 
 
 def cli(words: list[str]) -> int:
-    args = tyro.cli(ExportArgs, args=words, prog="certify.py export")
+    return main(tyro.cli(ExportArgs, args=words, prog="certify.py export"))
+
+
+@exit_codes()
+def main(args: ExportArgs) -> int:
     path = Path(args.out)
     if path.suffix != ".onnx":
         refuse(f"--out must name a file that ends in .onnx, not {args.out!r}.")
@@ -49,12 +52,12 @@ def cli(words: list[str]) -> int:
     policy, saved = read_policy(args.source)
     if isinstance(policy, StochasticPolicy) or saved["kind"] != "deterministic":
         refuse(f"{args.source} draws its actions at random. Only the training scripts' policies can be exported.")
-    with explained_failures(), contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+    with contextlib.redirect_stdout(sys.stderr):  # the user's code may print
         model, mask, comparison = verified_model(Candidate(args.source, policy, saved), args.env_id)
     try:
         write_bytes(path, model.SerializeToString())
     except OSError as error:
-        raise Exit(1, f"can't write {path}: {error.strerror}.") from None
+        raise RunError(f"can't write {path}: {error.strerror}") from None
     print(f"Wrote {path}, with the SHA-256 {file_sha256(path)}.\n{comparison}")
     print(f"Input: {'; '.join(map(signature, model.graph.input))}. Output: {signature(model.graph.output[0])}.")
     if mask == "optional":

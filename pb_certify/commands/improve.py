@@ -16,23 +16,25 @@ import torch
 import tyro
 
 from pb_certify.certificate.claim import check_claim, require_tail_episodes
-from pb_certify.certificate.wording import Certificate
+from pb_certify.certificate.record import Certificate
+from pb_certify.commands.exits import exit_codes
 from pb_certify.commands.main import run_command
 from pb_certify.commands.options import Options
 from pb_certify.commands.output import check_out, deliver
-from pb_certify.errors import refuse, tell
+from pb_certify.errors import RunError, refuse, tell
 from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
 from pb_certify.logs.control import control_variate, known_ratios
 from pb_certify.logs.estimate import Target, doubly_robust
 from pb_certify.logs.importance import log_certificate
 from pb_certify.logs.learning import LEARNING_SHARE, Learned, learn_table, split_episodes
-from pb_certify.logs.log import FEATURE, Label, Log
+from pb_certify.logs.log import FEATURE, Log
 from pb_certify.logs.mistakes import check_and_mend, log_signature
 from pb_certify.logs.models import estimate_behavior
 from pb_certify.logs.page import log_page
 from pb_certify.logs.probabilities import MOST_PAIRS
 from pb_certify.logs.reading import read_log
 from pb_certify.logs.settings import LogSettings, check_log_settings
+from pb_certify.policies import Label
 from pb_certify.policies.features import FeaturePolicy
 from pb_certify.policies.groups import conditions_in_words
 from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
@@ -104,14 +106,17 @@ def improve(log: Log, args: LogSettings) -> tuple[StochasticPolicy, Certificate,
     certificate = log_certificate(
         log, log.weights(target.taken), tested, args, control=control, scores=scores, assumptions=assumptions
     )
-    certificate.update(
-        script="improve_offline", seed=seed, learning_episodes=len(taught), step_size=learned.step_size,
-        unlisted_share=float(unlisted), actions=policy.actions, groups=None,
-    )  # fmt: skip
+    certificate.script = "improve_offline"
+    certificate.seed = seed
+    certificate.learning_episodes = len(taught)
+    certificate.step_size = learned.step_size
+    certificate.unlisted_share = float(unlisted)
+    certificate.actions = policy.actions
+    certificate.groups = None
     if learned.defers:
-        certificate["notes"].append("The table alone, without the logging policy, is not certified: see --standalone.")
+        certificate.notes.append("The table alone, without the logging policy, is not certified: see --standalone.")
     if isinstance(policy, FeaturePolicy):
-        certificate["groups"] = describe_groups(policy, log, learned.state)
+        certificate.groups = describe_groups(policy, log, learned.state)
     in_learning = np.isin(np.arange(len(log.lengths)), taught).repeat(log.lengths)
     return policy, certificate, np.bincount(learned.state[in_learning], minlength=len(policy.states))
 
@@ -183,6 +188,7 @@ def check_log(log: Log, args: Args) -> None:
     require_tail_episodes(args, episodes - int(LEARNING_SHARE * episodes), log.groups is not None)
 
 
+@exit_codes()
 def main(args: Args) -> int:
     """Learn, certify and save. Returns 0, or 3 if the certificate is withheld or the verdict is NOT SHOWN."""
     folder = Path(args.run_dir or f"runs/improve_offline__{time.time_ns() // 1_000_000}")
@@ -197,21 +203,21 @@ def main(args: Args) -> int:
     check_and_mend(log, args)
 
     policy, certificate, visits = improve(log, args)
-    saved = policy_file(policy, log, certificate["better"])
-    certificate.update(
-        source=str(args.file), source_sha256=file_sha256(args.file), policy_sha256=hashlib.sha256(saved).hexdigest()
-    )
-    table = probabilities_file(policy, visits, [group["who"] for group in certificate["groups"] or ()])
+    saved = policy_file(policy, log, certificate.better)
+    certificate.source = str(args.file)
+    certificate.source_sha256 = file_sha256(args.file)
+    certificate.policy_sha256 = hashlib.sha256(saved).hexdigest()
+    table = probabilities_file(policy, visits, [group["who"] for group in certificate.groups or ()])
     page = log_page(certificate)
     check_folder(folder)  # another process may have been quicker
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in (FILES[0], saved), (FILES[1], table), (FILES[3], page):
             write_bytes(folder / name, content)
-        write_json(folder / FILES[2], certificate)
+        write_json(folder / FILES[2], vars(certificate))
     except OSError as error:
-        raise SystemExit(f"error: can't write to {folder}: {error.strerror}.") from None
-    tell(f"Learned from {certificate['learning_episodes']:,} episodes; {', '.join(FILES)} are in {folder}")
+        raise RunError(f"can't write to {folder}: {error.strerror}") from None
+    tell(f"Learned from {certificate.learning_episodes:,} episodes; {', '.join(FILES)} are in {folder}")
     return deliver(certificate, args)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pb_certify.certificate.claim import require_tail_episodes
-from pb_certify.certificate.wording import Certificate
+from pb_certify.certificate.record import Certificate
 from pb_certify.commands.options import Args
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
@@ -86,5 +86,7 @@ def certify_logs(args: Args) -> Certificate:
     certificate = log_certificate(
         log, log.weights(target.taken), everyone, args, scores=scores, assumptions=assumptions
     )
-    certificate.update(source=args.source, source_sha256=file_sha256(args.source), policy_sha256=saved.get("sha256"))
+    certificate.source = args.source
+    certificate.source_sha256 = file_sha256(args.source)
+    certificate.policy_sha256 = saved.get("sha256")
     return certificate

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import tyro
 
 from pb_certify.certificate.claim import check_claim
+from pb_certify.commands.exits import exit_codes
 from pb_certify.commands.options import SETTINGS_FOR, Args
 from pb_certify.commands.output import check_out, check_report, deliver, drop_output, reserve_stdout, write_report
 from pb_certify.errors import flag, refuse, tell
@@ -23,6 +24,7 @@ MAKERS = {
 OWN_COMMANDS = ("signoff", "export")  # modules with a `cli(words)` that returns the exit code
 
 
+@exit_codes()
 def main(args: Args) -> int:
     """Print the certificate. Returns 0, or 3 if it is withheld or the verdict is NOT SHOWN."""
     args = dataclasses.replace(args, source=str(args.source))

@@ -6,9 +6,10 @@ import os
 import sys
 from pathlib import Path
 
-from pb_certify.certificate.wording import Certificate, summary
+from pb_certify.certificate.record import Certificate
+from pb_certify.certificate.wording import summary
 from pb_certify.commands.options import Args, Options
-from pb_certify.errors import refuse
+from pb_certify.errors import RunError, refuse
 from pb_certify.files import write_bytes, write_json
 
 
@@ -44,7 +45,7 @@ def write_report(certificate: Certificate, args: Args) -> None:
     try:
         write_bytes(Path(args.report), log_page(certificate))
     except OSError as error:
-        raise SystemExit(f"error: can't write {args.report}: {error.strerror}.") from None
+        raise RunError(f"can't write {args.report}: {error.strerror}") from None
 
 
 def drop_output() -> None:
@@ -63,12 +64,14 @@ def reserve_stdout() -> None:
 def deliver(certificate: Certificate, args: Options) -> int:
     """Print and save the certificate, and return the exit code that it earns."""
     try:
-        print(json.dumps(certificate, indent=2, allow_nan=False) if args.json else summary(certificate), flush=True)
+        print(
+            json.dumps(vars(certificate), indent=2, allow_nan=False) if args.json else summary(certificate), flush=True
+        )
     except BrokenPipeError:  # the reader has seen enough, and the file and the exit code still count
         drop_output()
     if args.out:
         try:
-            write_json(Path(args.out), certificate)
+            write_json(Path(args.out), vars(certificate))
         except OSError as error:
-            raise SystemExit(f"error: can't write {args.out}: {error.strerror}.") from None
-    return 3 if certificate["verdict"] == "NOT SHOWN" or certificate["withheld"] else 0
+            raise RunError(f"can't write {args.out}: {error.strerror}") from None
+    return 3 if certificate.verdict == "NOT SHOWN" or certificate.withheld else 0

@@ -18,9 +18,10 @@ from pb_certify.certificate.doubts import (
     refuse_open,
     withhold,
 )
-from pb_certify.certificate.wording import Certificate, add_bounds, blank_certificate, conclude, warn
+from pb_certify.certificate.record import Certificate, blank_certificate
+from pb_certify.certificate.verdict import add_bounds, conclude
 from pb_certify.commands.options import Args
-from pb_certify.errors import RunError, explained_failures, refuse, require_memory, tell
+from pb_certify.errors import BadInput, RunError, refuse, require_memory, tell
 from pb_certify.policies import PolicyFault
 from pb_certify.policies.candidates import find_policy
 from pb_certify.sim.environments import published_reward_min, wrapper_names
@@ -45,7 +46,6 @@ def read_kwargs(given: Any) -> dict[str, Any]:
     return kwargs
 
 
-@explained_failures()
 def certify_policy(args: Args) -> Certificate:
     candidate = find_policy(args.source, args.onnx_actions, args.onnx_keys)
     saved, assumed = candidate.saved, [key for key in OF_SIMULATORS if getattr(args, key, False)]
@@ -62,46 +62,50 @@ def certify_policy(args: Args) -> Certificate:
     require_memory(128 * count, "The certificate", "lower --episodes")
     require_tail_episodes(args, count)
     terms, reading = candidate.terms_in(env)
+    seed = 1 if args.seed is None else args.seed
     certificate = blank_certificate(
         args, "policy", declared_floor(args, horizon.steps), source=args.source, env_id=simulator.env_id,
-        env_kwargs=simulator.kwargs, horizon=horizon.steps, seed=1 if args.seed is None else args.seed,
+        env_kwargs=simulator.kwargs, horizon=horizon.steps, seed=seed,
         wrappers=wrapper_names(env), **candidate.origin(), **reading,
     )  # fmt: skip
     for difference in differences:
-        warn(certificate, difference)
-    if certificate["floor"] is None and (published := published_reward_min(env)) is not None:
-        certificate.update(floor=min(0.0, published) * horizon.steps, floor_source="environment")
+        certificate.warn(difference)
+    if certificate.floor is None and (published := published_reward_min(env)) is not None:
+        certificate.floor = min(0.0, published) * horizon.steps
+        certificate.floor_source = "environment"
 
-    judging, declared = args.threshold is not None, certificate["floor_source"] == "declared"
-    doubts = doubts_from_training(saved, certificate, certificate["floor"]) if declared else []
+    judging, declared = args.threshold is not None, certificate.floor_source == "declared"
+    doubts = doubts_from_training(saved, vars(certificate), certificate.floor or 0) if declared else []
     unsettled: list[Question | Doubt] = [*questions_about(candidate, env), *horizon.questions() * judging, *doubts]
     texts = [each.text(as_flag) for each in unsettled if each.key not in assumed]
-    refuse_open(texts + [f"--threshold needs a floor: {FLOOR_FLAGS}."] * (judging and certificate["floor"] is None))
+    refuse_open(texts + [f"--threshold needs a floor: {FLOOR_FLAGS}."] * (judging and certificate.floor is None))
 
     processes, total = 0 if args.assume_independent else args.workers, pilot_size(count) + count
     try:
-        outcomes, seen = gather_episodes(candidate, env, make_env, horizon, certificate["seed"], total, processes)
+        outcomes, seen = gather_episodes(candidate, env, make_env, horizon, seed, total, processes)
     except PolicyFault as error:
         refuse(f"{error}.")
     except RunError as error:
-        raise SystemExit(f"error: no certificate, because an episode failed: {error}") from None
+        raise RunError(f"no certificate, because an episode failed: {error}") from None
+    except (BadInput, MemoryError):
+        raise
     except Exception:  # the environment's own fault, which its traceback helps to find
-        raise SystemExit(f"error: no certificate, because an episode failed: {traceback.format_exc()}") from None
+        raise RunError(f"no certificate, because an episode failed: {traceback.format_exc()}") from None
     pilot, counted, doubts = outcomes["return"][:-count], outcomes["return"][-count:], doubts + seen
     faults = broken_floor(certificate, saved, args.reward_min, outcomes)
-    if certificate["floor"] is None:
+    if certificate.floor is None:
         faults += clip_by_pilot(certificate, pilot, counted)
     if cut := np.count_nonzero(outcomes["cut"]):
         fault = f"{horizon.name} cut {cut:,} episodes short; set --max-episode-steps"
         faults += [fault] * judging
-        warn(certificate, fault)
+        certificate.warn(fault)
     if ONE_SCENARIO in doubts and not (judging or args.one_scenario):  # only a verdict waits for the flag
         assumed.append(ONE_SCENARIO.key)
-    certificate["assumptions"] += terms + assumptions_behind(doubts, assumed)
+    certificate.assumptions += terms + assumptions_behind(doubts, assumed)
     add_bounds(certificate, pilot, counted, counted)
     withhold(certificate, faults, [doubt for doubt in doubts if doubt.key not in assumed])
-    if certificate["withheld"]:  # the statement then names no assumption
-        certificate["notes"] += [f"In these episodes, {term}." for term in terms]
+    if certificate.withheld:  # the statement then names no assumption
+        certificate.notes += [f"In these episodes, {term}." for term in terms]
     conditions = f" with {json.dumps(simulator.kwargs)}" if simulator.kwargs else ""
     about = f"this policy on {simulator.env_id}{conditions} (up to {horizon.steps:,} steps, undiscounted)"
     conclude(certificate, about)

@@ -11,15 +11,9 @@ from pb_certify.certificate.claim import (
     floor_questions,
     require_tail_episodes,
 )
-from pb_certify.certificate.doubts import weigh
-from pb_certify.certificate.wording import (
-    Certificate,
-    add_bounds,
-    blank_certificate,
-    ceiling_fault,
-    conclude,
-    in_own_units,
-)
+from pb_certify.certificate.doubts import ceiling_fault, weigh
+from pb_certify.certificate.record import Certificate, blank_certificate
+from pb_certify.certificate.verdict import add_bounds, conclude
 from pb_certify.commands.options import Args
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
@@ -34,17 +28,16 @@ def returns_certificate(returns: Returns, claim: Claim) -> Certificate:
         claim, "returns", declared_floor(claim, claim.horizon), gamma=None, **reading.facts(len(values), groups, claim)
     )
     independent = "independent episodes" if groups is None else f"independent values of {reading.group_column!r}, and"
-    certificate["assumptions"] += [
+    certificate.assumptions += [
         f"the returns are from {independent} of one frozen policy, with none left out",
         *reading.assumptions,
     ]
     values = np.sort(values) if groups is None else values  # so that not even a sum's last digit depends on the order
     add_bounds(certificate, values[:0], values, values, lambda each: np.sort(group_means(each, groups)))
-    certificate["withheld"] = certificate["withheld"] or ceiling_fault(claim, float(values.max()))
-    weigh(certificate, claim, reading.doubts)
+    weigh(certificate, claim, [ceiling_fault(claim, float(values.max()))], reading.doubts)
     length = f"up to {claim.horizon:,} steps, " if claim.horizon else "length and "
     conclude(certificate, f"the policy behind this file ({length}discount as recorded)")
-    return in_own_units(certificate)
+    return certificate.in_own_units()
 
 
 def certify_returns(args: Args) -> Certificate:
@@ -59,5 +52,6 @@ def certify_returns(args: Args) -> Certificate:
         refuse(f"{args.source} has {count:,} returns, and at least {needed:,} are needed. {other}")
     require_tail_episodes(args, count, returns.groups is not None)
     certificate = returns_certificate(returns, args)
-    certificate.update(source=args.source, source_sha256=file_sha256(args.source))
+    certificate.source = args.source
+    certificate.source_sha256 = file_sha256(args.source)
     return certificate

@@ -12,8 +12,9 @@ from typing import Any
 
 import tyro
 
+from pb_certify.commands.exits import exit_codes
 from pb_certify.commands.output import drop_output
-from pb_certify.errors import Exit, explained_failures, refuse
+from pb_certify.errors import RunError, refuse
 from pb_certify.files import write_bytes, write_json
 from pb_certify.signoff.plan import Plan, did_you_mean, read_plan
 from pb_certify.signoff.record import record_of
@@ -116,18 +117,23 @@ def sign_off(plan: Plan, args: SignoffArgs, home: Path, folder: Path, words: lis
             write_json(folder / "signoff.json", record)
             write_bytes(folder / "report.html", signoff_page(record, run.checks))
         except OSError as error:
-            raise Exit(1, f"can't write in {folder}: {error.strerror}.") from None
+            raise RunError(f"can't write in {folder}: {error.strerror}") from None
     if run.stopped:
         return record, 128 + run.interruption.number if run.interruption.number else 1
     return record, 0 if record["verdict"] == "PASS" else 3
 
 
 def cli(words: list[str]) -> int:
-    args, home = tyro.cli(SignoffArgs, args=words, prog="certify.py signoff"), Path.cwd()
+    return main(tyro.cli(SignoffArgs, args=words, prog="certify.py signoff"), words)
+
+
+@exit_codes()
+def main(args: SignoffArgs, words: list[str]) -> int:
+    home = Path.cwd()
     plan, code = with_flags(read_plan(Path(args.plan)), args, home), 0
     folder = check_out_dir(args) if args.replay is None else home
     sys.path.insert(0, str(home))  # for a module that is not beside the plan, whose folder will come first
-    with explained_failures(), contextlib.chdir(plan.path.parent), contextlib.redirect_stdout(sys.stderr):
+    with contextlib.chdir(plan.path.parent), contextlib.redirect_stdout(sys.stderr):
         if args.replay is not None:
             text = replay(plan, args, args.replay)
         else:

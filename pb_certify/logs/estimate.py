@@ -11,9 +11,11 @@ import scipy.optimize
 import scipy.special
 
 from pb_certify.bounds import mean_and_std
-from pb_certify.certificate.wording import Certificate, confidence, sign_of, warn
-from pb_certify.logs.log import LARGEST, Label, Log
+from pb_certify.certificate.record import Certificate
+from pb_certify.certificate.wording import confidence
+from pb_certify.logs.log import LARGEST, Log
 from pb_certify.logs.models import fit_outcomes, folds_of, in_chunks
+from pb_certify.policies import Label
 from pb_certify.tables.episodes import group_means
 
 ROUNDS = 3  # of fitting values, for episodes of several steps: the first gives the logging policy's
@@ -117,22 +119,22 @@ def with_range(found: dict[str, Any]) -> str:
 
 def conclude_estimate(certificate: Certificate, scores: Scores, about: str, log: Log, tested: np.ndarray) -> None:
     """Fill in `estimate` and its sentences, in the outcome's own units. `lower_bound` and `verdict` stay null."""
-    delta, notes, sign = certificate["delta"], certificate["notes"], sign_of(certificate)
+    delta, notes, sign = certificate.delta, certificate.notes, certificate.sign
     groups = None if log.groups is None else log.groups[tested]
     own = with_interval(sign * group_means(scores.policy, groups), delta)
     gain = with_interval(group_means(scores.policy - scores.logged, groups), delta)
     logged = group_means(scores.logged, groups).mean()
-    certificate["mean_return"] = sign * own["mean"]
-    certificate["estimate"] = estimate = dict(
+    certificate.mean_return = sign * own["mean"]
+    certificate.estimate = estimate = dict(
         mean_return=own["mean"], lower_bound=own["interval"][0], interval=own["interval"], gain=gain, confounder=None,
         actions=[], thin_share=scores.thin_share,
     )  # fmt: skip
-    if certificate["withheld"]:
+    if certificate.withheld:
         return
-    certificate["statement"] = (
+    certificate.statement = (
         f"ESTIMATE, not a certificate, because the logging policy's probabilities were estimated: the average "
-        f"{certificate['outcome']} of {about} is about {with_range(own)}, assuming that "
-        f"{' and that '.join(certificate['assumptions'])}."
+        f"{certificate.outcome} of {about} is about {with_range(own)}, assuming that "
+        f"{' and that '.join(certificate.assumptions)}."
     )
     notes.append(
         f"The estimated gain over the logging policy, whose episodes returned {sign * logged:,.4g}, is "
@@ -156,4 +158,4 @@ def conclude_estimate(certificate: Certificate, scores: Scores, about: str, log:
         notes.append(f"If everyone got the action {action!r}: {with_range(estimate['actions'][-1])}{against}.")
     if (scores.thin_share or 0) > THIN:
         share = f"{scores.thin_share:.0%} of the logged actions had an estimated probability below {THIN}"
-        warn(certificate, f"{share}, so the estimate leans on its models and the interval may be too narrow")
+        certificate.warn(f"{share}, so the estimate leans on its models and the interval may be too narrow")

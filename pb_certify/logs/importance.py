@@ -7,21 +7,10 @@ from typing import Any
 import numpy as np
 
 from pb_certify.bounds import mean_and_std
-from pb_certify.certificate.doubts import RULED_OUT, Doubt, weigh
-from pb_certify.certificate.wording import (
-    Certificate,
-    advice,
-    blank_certificate,
-    ceiling_fault,
-    clip_returns,
-    conclude,
-    confidence,
-    doubts_about_floor,
-    floor_fault,
-    in_own_units,
-    round_down,
-    warn,
-)
+from pb_certify.certificate.doubts import RULED_OUT, Doubt, ceiling_fault, floor_fault, reward_fault, weigh
+from pb_certify.certificate.record import Certificate, blank_certificate
+from pb_certify.certificate.verdict import advice, clip_returns, conclude
+from pb_certify.certificate.wording import confidence, round_down
 from pb_certify.gaffke import gaffke_bound
 from pb_certify.logs.control import Control
 from pb_certify.logs.estimate import Scores, conclude_estimate
@@ -81,13 +70,13 @@ def doubts_about_weights(counted: Counted) -> list[Doubt]:
 
 def improvement(certificate: Certificate, counted: Counted, settings: LogSettings, best: float) -> dict[str, Any]:
     """Bound how much better the policy's mean is than the logging policy's. `best` is the log's best return."""
-    assert settings.ceiling is not None
-    bound, (terms, floor) = None, counted.gain_terms(certificate["floor"], settings.ceiling)
-    outcome = f"average{'' if settings.clip_below is None else ' clipped'} {certificate['outcome']}"
+    assert certificate.floor is not None and settings.ceiling is not None
+    bound, (terms, floor) = None, counted.gain_terms(certificate.floor, settings.ceiling)
+    outcome = f"average{'' if settings.clip_below is None else ' clipped'} {certificate.outcome}"
     claim, limit = f"the policy's {outcome} less the logging policy's", f"return more than {settings.return_max:g}"
     if settings.sign < 0:
         claim, limit = f"the logging policy's {outcome} less the policy's", f"have less than {settings.return_min:g}"
-    if certificate["withheld"]:
+    if certificate.withheld:
         statement = f"Nor is a bound given on {claim}."
     elif fault := ceiling_fault(settings, best):
         statement = f"No bound on {claim} is given: {fault}."
@@ -101,53 +90,51 @@ def improvement(certificate: Certificate, counted: Counted, settings: LogSetting
     return {"lower_bound": bound, "estimate": float(terms.mean()), "verdict": verdict, "statement": statement}
 
 
-def describe_overlap(weights: np.ndarray, certificate: Certificate) -> None:
+def describe_overlap(weights: np.ndarray, certificate: Certificate) -> bool:
+    """Returns whether it is good enough to show anything."""
     size, largest, mean = effective_size(weights), float(weights.max()), float(weights.mean())
     poor = size < min(100, len(weights) / 4) or mean < 0.5
-    certificate["overlap"] = dict(effective_sample_size=size, largest_weight=largest, mean_weight=mean, too_poor=poor)
-    certificate["weight_counts"] = np.histogram(weights, WEIGHT_EDGES)[0].tolist()
-    certificate["notes"].append(
+    certificate.overlap = dict(effective_sample_size=size, largest_weight=largest, mean_weight=mean, too_poor=poor)
+    certificate.weight_counts = np.histogram(weights, WEIGHT_EDGES)[0].tolist()
+    certificate.notes.append(
         f"Overlap: the {len(weights):,} episodes have an effective sample size of {size:,.0f}; "
         f"the largest weight is {largest:,.4g}, and the mean weight {mean:.3g} (near 1 if the logs cover the policy)."
     )
-    if poor and certificate["verdict"] != "PASS":
-        certificate["notes"].append(
+    if poor and certificate.verdict != "PASS":
+        certificate.notes.append(
             "The overlap is too poor to show anything: the logs seldom do what this policy does. A weak bound here "
             "does not mean a bad policy. Try one that is closer to the logging policy."
         )
+    return not poor
 
 
 def add_weighted_bounds(certificate: Certificate, counted: Counted, settings: LogSettings) -> None:
     """The mean and the lower tail. Groups have no tail bounds."""
-    floor, delta, quantile = certificate["floor"], settings.delta, certificate["quantile"]
+    floor, delta, quantile = certificate.floor, settings.delta, certificate.quantile
     weights, returns = counted.weights, counted.returns
     if counted.groups is None:
         quantile["lower_bound"] = weighted_quantile_bound(weights, returns, quantile["level"], delta)
-    if floor is None or certificate["withheld"]:
+    if floor is None or certificate.withheld:
         return
     gains = np.maximum(returns - floor, 0)
     bound = min(gaffke_bound(counted.mean_terms(floor), 0.0, delta), float(gains.max()))  # lucky weights may pass it
-    certificate.update(method="gaffke", lower_bound=floor + bound)
+    certificate.method = "gaffke"
+    certificate.lower_bound = floor + bound
     if settings.cvar:
-        certificate["cvar"]["lower_bound"] = floor + weighted_cvar_bound(weights, gains, settings.cvar, delta)
+        certificate.cvar["lower_bound"] = floor + weighted_cvar_bound(weights, gains, settings.cvar, delta)
     if settings.clip_below is not None and counted.groups is None:
         share = max(0.0, 1 - gaffke_bound(weights * (returns >= floor), 0.0, delta))
-        certificate["below_clip"] = {"episodes": int((returns < floor).sum()), "upper_bound": share}
+        certificate.below_clip = {"episodes": int((returns < floor).sum()), "upper_bound": share}
 
 
 def advise_on_logs(certificate: Certificate, counted: Counted, settings: LogSettings, logged: int) -> None:
-    floor, gain, notes, count = (
-        certificate["floor"],
-        certificate["improvement"],
-        certificate["notes"],
-        len(counted.returns),
-    )
-    if certificate["verdict"] != "NOT SHOWN" or certificate["withheld"] or certificate["overlap"]["too_poor"]:
+    floor, gain, notes, count = certificate.floor, certificate.improvement, certificate.notes, len(counted.returns)
+    if certificate.verdict != "NOT SHOWN" or certificate.withheld or floor is None:
         return
     if settings.threshold is not None:
         terms, lowest, sign = floor + counted.mean_terms(floor), floor, settings.sign
         target, what = sign * settings.threshold, "The estimate"
-    elif gain["lower_bound"] is not None and settings.ceiling is not None:
+    elif gain and gain["lower_bound"] is not None and settings.ceiling is not None:
         (terms, lowest), sign, target, what = counted.gain_terms(floor, settings.ceiling), 1, 0, "The estimated gain"
         margin = f"{gain['estimate'] - gain['lower_bound']:.2g}"
         notes.append(f"{count:,} counted episodes are too few to show a gain below {margin}.")
@@ -178,16 +165,17 @@ def log_assumptions(log: Log, settings: LogSettings) -> list[str]:
     return [*units, behavior, "nothing outside the log drove both action and outcome", *known, *log.reading.assumptions]
 
 
-def broken_limit(certificate: Certificate, log: Log, settings: LogSettings, every_return: np.ndarray) -> str | None:
+def broken_limits(certificate: Certificate, log: Log, settings: LogSettings, returns: np.ndarray) -> list[str | None]:
     """What in the whole log disproves a declared limit that the bound on the mean rests on."""
-    fault = floor_fault(certificate, clip_returns(certificate, every_return))
-    if doubts_about_floor(settings, lowest := log.columns["reward"].min()):
-        warn(certificate, paid := f"a step paid {lowest:.8g}, below --reward-min")
-        if settings.floor != settings.return_min:
-            fault = fault or f"{paid}; a floor must come from the reward's definition"
+    faults = [floor_fault(certificate, clip_returns(certificate, returns))]
+    if paid := reward_fault(settings.reward_min, log.columns["reward"].min()):
+        if settings.floor == settings.return_min:  # which stands without it
+            certificate.warn(paid)
+        else:
+            faults.append(paid)
     if settings.threshold is not None:  # a return that the reward's definition rules out was not read as it was meant
-        fault = fault or ceiling_fault(settings, float(every_return.max()))
-    return fault
+        faults.append(ceiling_fault(settings, float(returns.max())))
+    return faults
 
 
 def log_certificate(
@@ -208,36 +196,34 @@ def log_certificate(
     )
     returns, origin = counted.returns, float(every_return[tested].min()) if floor is None else floor
     logged_mean = mean_and_std(counted.independent(returns))[0]
+    mean = origin + float(counted.independent(counted.weights * (returns - origin)).mean())
     certificate = blank_certificate(
-        settings, "logs", floor, episodes=len(tested), return_max=settings.return_max,
+        settings, "logs", floor, episodes=len(tested), unlisted_share=0.0,
         highest_return=float((sign * every_return).max()) + 0.0, logged_mean_return=logged_mean,
-        mean_return=origin + float(counted.independent(counted.weights * (returns - origin)).mean()),
-        features=[key.removeprefix(FEATURE) for key in log.features], improvement=None, estimate=None,
-        unlisted_share=0.0, assumptions=log_assumptions(log, settings) + (assumptions or []),
+        mean_return=mean,
+        features=[key.removeprefix(FEATURE) for key in log.features],
+        assumptions=log_assumptions(log, settings) + (assumptions or []),
         **log.reading.facts(len(log.lengths), log.groups, settings),
     )  # fmt: skip
-    certificate["withheld"] = broken_limit(certificate, log, settings, every_return)
+    faults = broken_limits(certificate, log, settings, every_return)
     for warning in log.reading.warnings:
-        warn(certificate, warning)
+        certificate.warn(warning)
     doubts = log.reading.doubts + ([] if settings.estimating else doubts_about_weights(counted))
-    if not weigh(certificate, settings, doubts) and not settings.estimating:
+    if not weigh(certificate, settings, faults, doubts) and not settings.estimating:
         add_weighted_bounds(certificate, counted, settings)
     if floor is not None and settings.ceiling is not None and not settings.estimating:
-        certificate["improvement"] = improvement(certificate, counted, settings, float(every_return.max()))
-        certificate["verdict"] = certificate["improvement"]["verdict"]  # unless there is a threshold
+        certificate.improvement = improvement(certificate, counted, settings, float(every_return.max()))
     length = f"up to {settings.horizon:,} steps" if settings.horizon else "whole episodes"
     conclude(certificate, about := f"this policy where the logs were made ({length}, undiscounted)")
     if settings.estimating:
         plain = Scores(returns.mean() + counted.weights * (returns - returns.mean()), returns)
         conclude_estimate(certificate, scores or plain, about, log, tested)
-    elif not certificate["withheld"]:
-        estimated = f"The logged episodes' {certificate['outcome']} is {sign * logged_mean + 0:,.5g} on average"
-        if gain := certificate["improvement"]:  # one estimate, which the bound on the gain belongs to
-            certificate["notes"].append(f"{estimated}, and the policy's estimated gain is {gain['estimate']:,.3g}.")
+    elif not certificate.withheld:
+        estimated = f"The logged episodes' {certificate.outcome} is {sign * logged_mean + 0:,.5g} on average"
+        if gain := certificate.improvement:  # one estimate, which the bound on the gain belongs to
+            certificate.notes.append(f"{estimated}, and the policy's estimated gain is {gain['estimate']:,.3g}.")
         else:
-            certificate["notes"].append(
-                f"{estimated}, and the policy's about {sign * certificate['mean_return']:,.5g}."
-            )
-    describe_overlap(counted.weights, certificate)
-    advise_on_logs(certificate, counted, settings, len(every_return))
-    return in_own_units(certificate)
+            certificate.notes.append(f"{estimated}, and the policy's about {sign * mean:,.5g}.")
+    if describe_overlap(counted.weights, certificate):
+        advise_on_logs(certificate, counted, settings, len(every_return))
+    return certificate.in_own_units()

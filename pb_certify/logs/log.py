@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pb_certify.policies import Label
 from pb_certify.tables.episodes import Reading
 
-Label = int | str  # a state or an action in a log
 FEATURE = "feature:"  # before a feature's name, among a log's columns
 LARGEST = 1e100  # of a reward, a floor and a weight, so that their products stay finite
 

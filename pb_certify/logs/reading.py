@@ -14,9 +14,10 @@ import numpy as np
 from pb_certify.certificate.claim import floor_questions
 from pb_certify.errors import flag, refuse
 from pb_certify.logs.features import FeatureReader
-from pb_certify.logs.log import LARGEST, Label, Log
+from pb_certify.logs.log import LARGEST, Log
 from pb_certify.logs.probabilities import repeats_its_action, shares_actions
 from pb_certify.logs.settings import LogSettings
+from pb_certify.policies import Label
 from pb_certify.tables import names
 from pb_certify.tables.cells import MISSING, as_names, plain_name, read_number, spelled
 from pb_certify.tables.episodes import Margin, Reading, ask_which_way, doubts_about_rewards

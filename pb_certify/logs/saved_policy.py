@@ -9,7 +9,8 @@ import numpy as np
 from pb_certify.errors import refuse
 from pb_certify.logs.estimate import Target
 from pb_certify.logs.gaps import group_of_rows
-from pb_certify.logs.log import FEATURE, Label, Log
+from pb_certify.logs.log import FEATURE, Log
+from pb_certify.policies import Label
 from pb_certify.policies.stochastic import StochasticPolicy
 from pb_certify.sim.environments import env_factory
 from pb_certify.tables.cells import category_of

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pb_certify.errors import as_policy_error, refuse
+from pb_certify.errors import refuse
 from pb_certify.files import FORMAT
 from pb_certify.policies import Policy
 from pb_certify.policies.features import build_feature_policy
@@ -106,5 +106,4 @@ def read_policy(source: str | Path) -> tuple[Any, dict[str, Any]]:
 
 def load_policy(path: str | Path) -> Policy:
     """`policy(obs, info) -> action` from a run folder or a policy.pt. It runs no code from the file."""
-    with as_policy_error():
-        return read_policy(path)[0]
+    return read_policy(path)[0]

@@ -14,7 +14,7 @@ from typing import Any
 import gymnasium as gym
 
 from pb_certify.certificate.doubts import Doubt, Question, as_plan_line, refuse_open
-from pb_certify.errors import Exit, refuse, tell
+from pb_certify.errors import BadInput, refuse
 from pb_certify.files import file_sha256
 from pb_certify.policies.candidates import Candidate, find_policy
 from pb_certify.signoff.checks import Check
@@ -54,8 +54,8 @@ def blaming(plan: Plan, place: str) -> Iterator[None]:
     """Whatever goes wrong inside is bad input, at that place in the plan."""
     try:
         yield
-    except Exit:
-        tell(f"  at: {plan.path.name}, {place}")
+    except BadInput as error:
+        error.add_note(f"  at: {plan.path.name}, {place}")
         raise
     except (Exception, SystemExit) as error:
         plan.reject(place, f"{fault_text(error).rstrip('.')}.")

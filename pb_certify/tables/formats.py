@@ -4,7 +4,7 @@ import os
 import re
 import zipfile
 
-from pb_certify.errors import refuse
+from pb_certify.errors import BadInput, refuse
 from pb_certify.tables.table import Layout, Table
 from pb_certify.tables.text import TextTable
 from pb_certify.tables.typed import ArrayTable, ParquetTable, Workbook
@@ -26,6 +26,8 @@ def open_table(path: str, layout: Layout) -> Table:
         refuse(f"{path} is not a file: name a CSV, TSV, text, Excel, Parquet or NumPy file.")
     try:
         table = reader_of(path)(path, layout)
+    except BadInput:
+        raise
     except Exception as error:  # each library has errors of its own
         if re.search("pickle|Python objects", str(error)):
             refuse(f"{path} holds pickled objects, which are never loaded: save plain arrays of numbers.")

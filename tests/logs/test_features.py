@@ -13,6 +13,7 @@ from helpers import load
 
 import certify
 from benchmark import offline_features, patients
+from pb_certify.certificate.record import Certificate
 from pb_certify.certificate.wording import summary
 from pb_certify.commands.improve import improve as learn_and_certify
 from pb_certify.logs.gaps import group_of_rows
@@ -125,7 +126,7 @@ def test_an_estimate_undoes_confounding_and_never_has_a_verdict(run):
     assert (certificate["verdict"], certificate["lower_bound"], certificate["improvement"]) == (None, None, None)
     low, high = certificate["estimate"]["actions"][1]["effect"]["interval"]
     assert low < 0 < high < 0.06 < 0.08 < rows["reward"][~drug].mean() - rows["reward"][drug].mean()
-    assert "PASS" not in summary(certificate) and certificate["statement"].startswith("ESTIMATE")
+    assert "PASS" not in summary(Certificate(**certificate)) and certificate["statement"].startswith("ESTIMATE")
 
 
 @pytest.mark.slow
@@ -134,7 +135,7 @@ def test_a_confounder_of_the_stated_strength_is_what_undoes_the_gain():
     rng = np.random.default_rng(0)
     rows = patients.treat(3_000, rng)
     rows["reward"] = 1.0 * (rng.random(3_000) < np.where(rows["action"], 0.3, 0.5))
-    estimate = learn_and_certify(patients.patient_log(rows), LogSettings(estimated_probs=True))[1]["estimate"]
+    estimate = learn_and_certify(patients.patient_log(rows), LogSettings(estimated_probs=True))[1].estimate
     factor, lower = estimate["confounder"].values()
     assert (factor - 1 / factor) / 8 == pytest.approx(estimate["gain"]["mean"], rel=0.1) and 1 < lower < factor
 

@@ -114,9 +114,9 @@ def test_an_action_that_the_logging_policy_could_not_take_earns_no_credit():
 
 def test_the_control_variate_narrows_the_gain(monkeypatch):
     log, options = as_log(ward_steps(10_000)), LogSettings(return_min=0, return_max=1)
-    narrow = learn_and_certify(log, options)[1]["improvement"]
+    narrow = learn_and_certify(log, options)[1].improvement
     monkeypatch.setattr("pb_certify.commands.improve.known_ratios", lambda *given: None)
-    wide = learn_and_certify(log, options)[1]["improvement"]
+    wide = learn_and_certify(log, options)[1].improvement
     assert narrow["estimate"] - narrow["lower_bound"] < 0.75 * (wide["estimate"] - wide["lower_bound"])
 
 
@@ -142,7 +142,7 @@ def test_where_the_rare_actions_are_the_good_ones_the_table_alone_is_certified()
     columns = dict(step=0 * action, state=0 * action, action=action, reward=1.0 * rare)
     log = Log(columns, np.ones(600, int), {"state": [0], "action": labels.tolist()})
     log.columns["behavior_prob"] = np.where(rare, 1e-4, 0.7)
-    assert not learn_and_certify(log, LogSettings(return_min=0))[1]["unlisted_share"]
+    assert not learn_and_certify(log, LogSettings(return_min=0))[1].unlisted_share
 
 
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def test_the_study_catches_wrong_bounds(name, monkeypatch):
     monkeypatch.setattr(pb_sac_discrete, "mean_bound", equation_9_with_tau_1)
     monkeypatch.setattr(coverage, "quantile_bound", lambda returns, level, delta: np.quantile(returns, level))
     monkeypatch.setattr(
-        certify, "tail_mean_bound", lambda x, floor, level, delta: np.sort(x)[: int(level * len(x))].mean()
+        coverage, "tail_mean_bound", lambda x, floor, level, delta: np.sort(x)[: int(level * len(x))].mean()
     )
     assert failing(coverage.study(name, QUICK)) == set(coverage.OURS)
 

@@ -5,7 +5,6 @@ import hashlib
 import numpy as np
 import pytest
 
-import certify
 import pb_sac_discrete
 from benchmark import coverage, exact_coverage, offline_coverage
 from benchmark.sepsis_value import sepsis, sepsis_tables, true_value

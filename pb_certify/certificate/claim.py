@@ -41,6 +41,8 @@ class Claim:
     """files: the most steps that an episode can have"""
     better: Literal["higher", "lower"] | None = None
     """files: which way the outcome is good; with lower, --threshold is an upper limit"""
+    count_missing_against: bool = False
+    """files: count a missing outcome against each claim: as the worst where it would help, and else as the best"""
     assume_independent: bool = False
     """give a bound although one seed gave two episodes, or a file's episodes repeat; the statement says so"""
     one_scenario: bool = False

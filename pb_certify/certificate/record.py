@@ -77,6 +77,7 @@ class Certificate:
     highest_return: float | None = None
     features: list[str] | None = None
     improvement: dict[str, Any] | None = None
+    comparisons: list[dict[str, Any]] | None = None
     estimate: dict[str, Any] | None = None
     overlap: dict[str, Any] | None = None
     weight_counts: list[int] | None = None

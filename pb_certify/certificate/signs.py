@@ -81,6 +81,15 @@ def repeats_beyond_chance(contents: np.ndarray) -> bool:
     return bool(twice and limit(twice, 1e-3) ** 2 > 1.5 * limit(once + 1, 0.999) * limit(thrice + 1, 0.999))
 
 
+def is_running_total(rewards: np.ndarray, lengths: np.ndarray) -> bool:
+    """Whether rewards move one way only within episodes, and not just at their last step."""
+    lasts = lengths.cumsum() - 1
+    moves = np.diff(rewards, append=0)
+    inner = np.delete(moves, np.concatenate([lasts, lasts[lengths > 1] - 1]))
+    moves = np.delete(moves, lasts)
+    return bool(np.count_nonzero(inner) >= 30 and (moves.min() >= 0 or moves.max() <= 0))
+
+
 def outcome_in_every_row(rewards: np.ndarray, lengths: np.ndarray) -> bool:
     """Whether rewards differ between episodes, and next to never within one."""
     starts = lengths.cumsum() - lengths

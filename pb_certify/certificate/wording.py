@@ -46,6 +46,7 @@ def summary(certificate: Certificate) -> str:
         lines.append(f"{separately} the worst {share} of episodes{clipping(certificate)} average {bound} or {side}.")
     if gain:
         lines.append(gain["statement"])
+    lines += [comparison["statement"] for comparison in certificate.comparisons or ()]
     lines += [certificate.read] if certificate.read else []
     lines += certificate.notes
     for group in certificate.groups or ():

@@ -26,7 +26,7 @@ from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
 from pb_certify.logs.control import control_variate, known_ratios
 from pb_certify.logs.estimate import Target, doubly_robust
 from pb_certify.logs.importance import log_certificate
-from pb_certify.logs.learning import LEARNING_SHARE, Learned, learn_table, split_episodes
+from pb_certify.logs.learning import LEARNING_SHARE, Learned, best_arm, learn_table, split_episodes
 from pb_certify.logs.log import FEATURE, Log
 from pb_certify.logs.mistakes import check_and_mend, log_signature
 from pb_certify.logs.models import estimate_behavior
@@ -38,6 +38,7 @@ from pb_certify.policies import Label
 from pb_certify.policies.features import FeaturePolicy
 from pb_certify.policies.groups import conditions_in_words
 from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
+from pb_certify.tables.formats import file_of
 
 FEWEST_EPISODES = 35
 MOST_ACTIONS = 50  # with features, where each action has its own predictions
@@ -67,6 +68,9 @@ def learn_policy(log: Log, taught: np.ndarray, args: LogSettings) -> tuple[Stoch
         learned, groups = learn_groups(log, taught, with_values=args.ceiling is not None and not args.estimating)
         names, categories = [key.removeprefix(FEATURE) for key in log.features], [*map(log.labels.get, log.features)]
         return FeaturePolicy(names, categories, groups, actions, learned.table), learned
+    if args.randomized is not None and log.one_step and len(log.labels["state"]) == 1:
+        learned = best_arm(log, taught)
+        return StochasticPolicy(log.labels["state"], actions, learned.table), learned
     learned = learn_table(log, taught, may_defer=not (args.estimating or getattr(args, "standalone", False)))
     table = learned.table / learned.table.sum(1, keepdims=True)
     return (DeferringPolicy if learned.defers else StochasticPolicy)(log.labels["state"], actions, table), learned
@@ -112,11 +116,15 @@ def improve(log: Log, args: LogSettings) -> tuple[StochasticPolicy, Certificate,
     certificate.step_size = learned.step_size
     certificate.unlisted_share = float(unlisted)
     certificate.actions = policy.actions
-    certificate.groups = None
     if learned.defers:
         certificate.notes.append("The table alone, without the logging policy, is not certified: see --standalone.")
     if isinstance(policy, FeaturePolicy):
         certificate.groups = describe_groups(policy, log, learned.state)
+    elif learned.step_size is None:
+        logged = (np.bincount(log.columns["action"]) / len(log.lengths)).tolist()
+        certificate.groups = [
+            dict(who="everyone", rows=len(log.lengths), policy=learned.table[0].tolist(), logged=logged)
+        ]
     in_learning = np.isin(np.arange(len(log.lengths)), taught).repeat(log.lengths)
     return policy, certificate, np.bincount(learned.state[in_learning], minlength=len(policy.states))
 
@@ -205,7 +213,7 @@ def main(args: Args) -> int:
     policy, certificate, visits = improve(log, args)
     saved = policy_file(policy, log, certificate.better)
     certificate.source = str(args.file)
-    certificate.source_sha256 = file_sha256(args.file)
+    certificate.source_sha256 = file_sha256(file_of(str(args.file)))
     certificate.policy_sha256 = hashlib.sha256(saved).hexdigest()
     table = probabilities_file(policy, visits, [group["who"] for group in certificate.groups or ()])
     page = log_page(certificate)

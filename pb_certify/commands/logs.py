@@ -18,6 +18,7 @@ from pb_certify.logs.models import estimate_behavior
 from pb_certify.logs.probabilities import fixed_table
 from pb_certify.logs.reading import read_log
 from pb_certify.logs.settings import check_log_settings
+from pb_certify.tables.formats import file_of
 
 FEWEST_FOR_ESTIMATE = 30
 
@@ -42,6 +43,8 @@ def read_for_saved(args: Args) -> tuple[Log, Any, dict[str, Any]]:
 
     policy, saved = read_policy(str(args.policy))
     own = tuple(saved.get("features", ()))
+    if {name.partition("[")[0] for name in own} == set(args.features):  # vectors, by their whole names
+        args = dataclasses.replace(args, features=own)
     if args.features and len(args.features) != len(own):
         takes = f"the features {', '.join(own)}" if own else "states"
         refuse(f"the policy takes {takes}: leave out --features, or name one column for each, in that order.")
@@ -87,6 +90,6 @@ def certify_logs(args: Args) -> Certificate:
         log, log.weights(target.taken), everyone, args, scores=scores, assumptions=assumptions
     )
     certificate.source = args.source
-    certificate.source_sha256 = file_sha256(args.source)
+    certificate.source_sha256 = file_sha256(file_of(args.source))
     certificate.policy_sha256 = saved.get("sha256")
     return certificate

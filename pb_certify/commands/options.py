@@ -75,7 +75,8 @@ SETTINGS_FOR = {
     "policy or returns": "one_scenario",
     "returns": "column skip_empty assume_one_policy",
     "returns or logs": "horizon decimal encoding sheet rows end_column group_column better return_max assume_complete "
-    "assume_step_rewards",
+    "assume_step_rewards outcome_values count_missing_against",
     "logs": "estimate_behavior policy episode_column step_column state_column action_column reward_column "
-    "behavior_prob_column target_prob_column estimated_probs features report one_decision assume_recorded_probs",
+    "behavior_prob_column target_prob_column estimated_probs features report one_decision assume_recorded_probs "
+    "randomized compare_with",
 }

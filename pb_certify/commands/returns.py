@@ -18,7 +18,7 @@ from pb_certify.commands.options import Args
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
 from pb_certify.tables.episodes import group_means
-from pb_certify.tables.formats import open_table
+from pb_certify.tables.formats import file_of, open_table
 from pb_certify.tables.returns import Returns, read_returns
 
 
@@ -53,5 +53,5 @@ def certify_returns(args: Args) -> Certificate:
     require_tail_episodes(args, count, returns.groups is not None)
     certificate = returns_certificate(returns, args)
     certificate.source = args.source
-    certificate.source_sha256 = file_sha256(args.source)
+    certificate.source_sha256 = file_sha256(file_of(args.source))
     return certificate

@@ -15,6 +15,7 @@ from pb_certify.certificate.record import Certificate
 from pb_certify.certificate.wording import confidence
 from pb_certify.logs.log import LARGEST, Log
 from pb_certify.logs.models import fit_outcomes, folds_of, in_chunks
+from pb_certify.logs.trials import control_arm
 from pb_certify.policies import Label
 from pb_certify.tables.episodes import group_means
 
@@ -117,7 +118,9 @@ def with_range(found: dict[str, Any]) -> str:
     return "{:,.4g} ({:,.4g} to {:,.4g})".format(found["mean"], *found["interval"])
 
 
-def conclude_estimate(certificate: Certificate, scores: Scores, about: str, log: Log, tested: np.ndarray) -> None:
+def conclude_estimate(
+    certificate: Certificate, scores: Scores, about: str, log: Log, tested: np.ndarray, compare_with: str | None
+) -> None:
     """Fill in `estimate` and its sentences, in the outcome's own units. `lower_bound` and `verdict` stay null."""
     delta, notes, sign = certificate.delta, certificate.notes, certificate.sign
     groups = None if log.groups is None else log.groups[tested]
@@ -150,7 +153,8 @@ def conclude_estimate(certificate: Certificate, scores: Scores, about: str, log:
             f"of {whole:.3g} or more{rest}."
         )
     always = {action: sign * group_means(values, log.groups) for action, values in scores.actions.items()}
-    first = next(iter(always), "")
+    first = [*always][control_arm([*always], compare_with)] if always else ""
+    always = dict(sorted(always.items(), key=lambda item: item[0] != first))
     for action, values in always.items():
         effect = None if action == first else with_interval(values - always[first], delta)
         estimate["actions"].append({"action": action, **with_interval(values, delta), "effect": effect})

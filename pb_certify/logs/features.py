@@ -3,13 +3,24 @@
 import math
 import re
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pb_certify.logs.log import FEATURE
 from pb_certify.tables import names
-from pb_certify.tables.cells import MISSING, Cells, as_names, as_numbers, category_of, is_number, only_texts, spelled
+from pb_certify.tables.cells import (
+    MISSING,
+    Cells,
+    as_names,
+    as_numbers,
+    category_of,
+    is_number,
+    only_texts,
+    plain_name,
+    spelled,
+)
 from pb_certify.tables.table import Table
 
 MOST_CATEGORIES = 200
@@ -20,6 +31,17 @@ ROLE_FAULTS = {
 }
 
 
+def single_columns(table: Table, features: Sequence[str]) -> list[str]:
+    """The features' names, with each value of a vector on its own. `observations[2]` names just one."""
+    vectors = {plain_name(table.names[i]): i for i in table.wide}
+    found = []
+    for name in features:
+        whole = plain_name(re.sub(r"\[\d+]$", "", name))
+        parts = table.split(vectors[whole]) if whole in vectors else []
+        found += parts if plain_name(name) in vectors else [name]
+    return found
+
+
 class FeatureReader:
     """Reads one column, chunk by chunk. Most of its first values say whether it holds numbers or categories, unless
     a saved policy does: `known[key]` is then the categories, or None for numbers."""
@@ -27,8 +49,6 @@ class FeatureReader:
     def __init__(self, table: Table, name: str, roles: dict[str, int], known: dict[str, Any] | None) -> None:
         self.table, self.key = table, FEATURE + name
         self.column = table.find_column(name, "Correct it in --features.")
-        if self.column in table.wide:
-            table.fail(table.header_line or 1, self.column, "each cell is a list. Give each of its values a column.")
         self.known = known[self.key] if known else None
         self.categorical = self.known is not None if known else None
         self.codes = {"": 0}  # the categories, as they first appear

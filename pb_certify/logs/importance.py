@@ -17,6 +17,7 @@ from pb_certify.logs.estimate import Scores, conclude_estimate
 from pb_certify.logs.log import FEATURE, Log
 from pb_certify.logs.probabilities import WRONG_PROBABILITIES, above_one
 from pb_certify.logs.settings import LogSettings
+from pb_certify.logs.trials import arms_are_comparable, compare_arms
 from pb_certify.tables.episodes import group_means
 from pb_certify.tails import weighted_cvar_bound, weighted_quantile_bound
 
@@ -31,6 +32,7 @@ class Counted:
     returns: np.ndarray
     groups: np.ndarray | None
     control: Control | None
+    lost: np.ndarray | None = None
 
     def independent(self, values: np.ndarray) -> np.ndarray:
         return group_means(values, self.groups)
@@ -41,7 +43,8 @@ class Counted:
 
     def gain_terms(self, floor: float, ceiling: float) -> tuple[np.ndarray, float]:
         """Values whose mean is at most the gain over the logging policy, and their floor."""
-        terms = (self.weights - 1) * (self.returns - floor).clip(0, ceiling - floor)
+        returns = self.returns if self.lost is None else np.where(self.lost & (self.weights < 1), ceiling, self.returns)
+        terms = (self.weights - 1) * (returns - floor).clip(0, ceiling - floor)
         if self.control:
             return self.independent(terms - self.control.terms), floor - ceiling - self.control.room
         return self.independent(terms), floor - ceiling
@@ -58,13 +61,8 @@ def doubts_about_weights(counted: Counted) -> list[Doubt]:
     one."""
     weights = counted.independent(counted.weights)
     if above_one(weights) or (weights.min() > 1 and gaffke_bound(weights, 0.0, 1e-4) > 1):
-        return [
-            Doubt(
-                RULED_OUT,
-                f"the weights average {weights.mean():.4g}, where true probabilities give 1 at most",
-                WRONG_PROBABILITIES,
-            )
-        ]
+        seen = f"the weights average {weights.mean():.4g}, where true probabilities give 1 at most"
+        return [Doubt(RULED_OUT, seen, WRONG_PROBABILITIES)]
     return []
 
 
@@ -153,7 +151,7 @@ def log_assumptions(log: Log, settings: LogSettings) -> list[str]:
     elif settings.estimated_probs:
         behavior = "your estimates of the probabilities are good"
     else:
-        behavior = "the logged probabilities are true"
+        behavior = "the logged probabilities are true" if settings.randomized is None else "no patient is left out"
     if log.groups is not None:
         whose = f"the values of {log.reading.group_column!r} are independent"
         units = [whose, "each episode is complete, and its actions change no other episode"]
@@ -191,9 +189,8 @@ def log_certificate(
     """The certificate from the episodes numbered in `tested`, which taught the policy nothing. The other episodes can
     only expose a mistake. With estimated probabilities it is an ESTIMATE, from `scores` or else from the weights."""
     floor, sign, every_return = settings.floor, settings.sign, log.total(log.columns["reward"])
-    counted = Counted(
-        weights[tested], every_return[tested], None if log.groups is None else log.groups[tested], control
-    )
+    groups, lost = (None if each is None else each[tested] for each in (log.groups, log.lost))
+    counted = Counted(weights[tested], every_return[tested], groups, control, lost)
     returns, origin = counted.returns, float(every_return[tested].min()) if floor is None else floor
     logged_mean = mean_and_std(counted.independent(returns))[0]
     mean = origin + float(counted.independent(counted.weights * (returns - origin)).mean())
@@ -213,15 +210,20 @@ def log_certificate(
         add_weighted_bounds(certificate, counted, settings)
     if floor is not None and settings.ceiling is not None and not settings.estimating:
         certificate.improvement = improvement(certificate, counted, settings, float(every_return.max()))
+    if not (settings.estimating or certificate.withheld) and arms_are_comparable(log):
+        certificate.comparisons = compare_arms(certificate, log, settings)
     length = f"up to {settings.horizon:,} steps" if settings.horizon else "whole episodes"
     conclude(certificate, about := f"this policy where the logs were made ({length}, undiscounted)")
     if settings.estimating:
         plain = Scores(returns.mean() + counted.weights * (returns - returns.mean()), returns)
-        conclude_estimate(certificate, scores or plain, about, log, tested)
+        conclude_estimate(certificate, scores or plain, about, log, tested, settings.compare_with)
     elif not certificate.withheld:
         estimated = f"The logged episodes' {certificate.outcome} is {sign * logged_mean + 0:,.5g} on average"
         if gain := certificate.improvement:  # one estimate, which the bound on the gain belongs to
-            certificate.notes.append(f"{estimated}, and the policy's estimated gain is {gain['estimate']:,.3g}.")
+            clipped = " in clipped returns" * (settings.clip_below is not None)
+            certificate.notes.append(
+                f"{estimated}, and the policy's estimated gain{clipped} is {gain['estimate']:,.3g}."
+            )
         else:
             certificate.notes.append(f"{estimated}, and the policy's about {sign * mean:,.5g}.")
     if describe_overlap(counted.weights, certificate):

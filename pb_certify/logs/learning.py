@@ -133,3 +133,12 @@ def learn_table(log: Log, taught: np.ndarray, may_defer: bool) -> Learned:
             table[:-1] = np.where(seen, table[:-1] * mass[:, None], behavior)
             return Learned(table, state, step_size, values[state], defers=True)
     return Learned(table, state, step_size, np.where(visited, values, np.nan)[state])
+
+
+def best_arm(log: Log, taught: np.ndarray) -> Learned:
+    """For a trial with nothing to tell its patients apart: the arm that did best in the learning part, for everyone."""
+    learning = log.subset(taught)
+    counts, reward = pair_sums(learning)[0], learning.columns["reward"]
+    means = np.where(counts > 0, pair_sums(learning, reward)[0] / np.maximum(counts, 1), -np.inf)
+    table = np.eye(len(counts))[[means.argmax()] * 2]
+    return Learned(table, log.columns["state"], None, np.full(len(log.lengths), reward.mean()))

@@ -42,6 +42,11 @@ class Log:
     def one_step(self) -> bool:
         return bool(self.lengths.max() == 1)
 
+    @property
+    def lost(self) -> np.ndarray | None:
+        """Which episodes, of one step each, have the floor in place of a missing outcome; None if none has."""
+        return self.columns.get("lost")
+
     def so_far(self, values: np.ndarray) -> np.ndarray:
         """For each step, the sum of a value over its episode up to and with that step."""
         sums = values.cumsum()

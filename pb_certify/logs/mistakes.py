@@ -64,7 +64,7 @@ def check_features(log: Log) -> None:
         if np.isnan(values).all() or (categorical and not values.any()):
             fault = "is empty in every row"
         elif values.min() == values.max():
-            fault = "is the same in every row"
+            fault = None if key.endswith("]") else "is the same in every row"  # a vector is taken whole
         elif len(first) == len(log.lengths) > 30 and (categorical or counts_up):
             fault = "is different in every episode, like an id"
         else:

@@ -27,7 +27,7 @@ class Design:
             if key in log.labels:
                 counts = np.bincount(values)
                 self.columns += [(key, int(i)) for i in np.argsort(-counts, stable=True)[:30] if counts[i]]
-            elif len(values := values[np.isfinite(values)]):
+            elif len(values := values[np.isfinite(values)]) >= min(10, len(rows) / 2):  # so that every fold has some
                 self.columns.append((key, np.unique(np.quantile(values, np.linspace(0, 1, 250), method="lower"))))
 
     def encode(self, rows: np.ndarray) -> np.ndarray:

@@ -1,12 +1,14 @@
 """What a log shows about its own probabilities: that they were rounded, or that its actions contradict them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from pb_certify.certificate.doubts import RULED_OUT, Doubt
 from pb_certify.logs.log import FEATURE, Log
+from pb_certify.tables import names
+from pb_certify.tables.episodes import GLANCE, Margin
 
 MOST_PAIRS = 10_000_000  # of a state and an action
 EXACT = 1e-6  # probabilities that agree this well count as equal
@@ -114,25 +116,28 @@ def shares_actions(log: Log, keys: np.ndarray, firsts: np.ndarray) -> bool:
     return above_one(same / log.columns["behavior_prob"][starts[later]])
 
 
+def in_bands(values: np.ndarray) -> np.ndarray:
+    """Numbers in six bands by their rank, and one for gaps."""
+    edges = np.unique(np.nanquantile(values, [0.05, 0.25, 0.5, 0.75, 0.95], method="lower"))
+    return np.where(np.isnan(values), len(edges) + 1, edges.searchsorted(values))
+
+
 def kinds_of_row(log: Log) -> Iterator[tuple[str, np.ndarray]]:
     """Ways to sort the steps by what was known before the action, each with a few words for it."""
     yield "", np.zeros(len(log.columns["action"]), np.int64)
     if "state" in log.columns:
         yield " in one state", log.columns["state"].astype(np.int64)
     for key in log.features:
-        values = log.columns[key]
-        if key not in log.labels:
-            edges = np.unique(np.nanquantile(values, [0.05, 0.25, 0.5, 0.75, 0.95], method="lower"))
-            values = np.where(np.isnan(values), len(edges) + 1, edges.searchsorted(values))
+        values = log.columns[key] if key in log.labels else in_bands(log.columns[key])
         yield f" at some values of {key.removeprefix(FEATURE)!r}", values.astype(np.int64)
 
 
-def overused_action(log: Log) -> str | None:
+def overused_action(log: Log, kinds: Iterable[tuple[str, np.ndarray]]) -> str | None:
     """If the probabilities are true, 1(action = a) / probability averages at most 1, for every a and kind of row."""
     action, odds, bets = log.columns["action"], 1 / np.maximum(log.behavior(), 1e-100), BETS[1::2]
     size, losses = int(action.max()) + 1, np.log1p(-bets)
     gains = [np.log1p(bet * (odds - 1)) - loss for bet, loss in zip(bets, losses, strict=True)]
-    for where, kind in kinds_of_row(log):
+    for where, kind in kinds:
         pairs, pair = np.unique(kind * size + action, return_inverse=True)
         rows = np.bincount(kind)[pairs // size]
         wealth = (np.array([np.bincount(pair, gain) for gain in gains]) + np.outer(losses, rows)).max(0)
@@ -160,11 +165,40 @@ def doubts_about_probabilities(log: Log) -> list[Doubt]:
     if log.groups is not None:
         order = np.random.default_rng(0).permutation(len(log.lengths))
         log = log.subset(order[np.unique(log.groups[order], return_index=True)[1]])
-    if seen := overused_action(log):
-        return [Doubt(RULED_OUT, seen, WRONG_PROBABILITIES)]
+    if seen := overused_action(log, kinds_of_row(log)):
+        later = ", and each feature known before it" * ("values of" in seen)
+        return [Doubt(RULED_OUT, seen, WRONG_PROBABILITIES + later)]
     if repeats_its_action(log):
         return [Doubt(RULED_OUT, "episodes keep their action more than the probabilities allow", WRONG_PROBABILITIES)]
     if log.features and features_fix_the_action(log):
         seen = "rows with the same features share their action more than the probabilities allow"
         return [Doubt(RULED_OUT, seen, "if they are one patient's, add the patients' ids as the --group-column")]
     return []
+
+
+def doubts_from_margin(log: Log, margin: Margin, columns: Iterable[int]) -> list[Doubt]:
+    """Chances that are the same for everyone may have been typed in. Then no other column that was known before the
+    action can predict it; but which were, only the user knows. One that follows from the action says nothing."""
+    action, rows = log.columns["action"], log.columns["row"]
+    if (
+        not log.one_step
+        or log.groups is not None
+        or fixed_table(0 * action, action, log.columns["behavior_prob"]) is None
+    ):
+        return []
+    seen_log = log.subset(np.flatnonzero(rows < GLANCE))
+    action, rows, kinds = seen_log.columns["action"], seen_log.columns["row"], []
+    for i in columns:
+        values = margin.numbers[i][rows]
+        if i in margin.keys and np.isfinite(values).mean() < 0.5:
+            kind = np.unique(margin.keys[i][rows], return_inverse=True)[1]
+        elif np.isfinite(values).any():
+            kind = in_bands(np.where(np.isfinite(values), values, np.nan))
+        else:
+            continue
+        varies = [np.ptp(kind[action == a]) > 0 for a in np.unique(action)]
+        if all(varies) or (any(varies) and i in margin.table.columns_like(names.ASSIGNED)):
+            kinds.append((f" at some values of {margin.table.names[i]!r}", kind))
+    seen = overused_action(seen_log, kinds)
+    cure = "use the action that was drawn, or give --estimate-behavior; if that column came after the action, remove it"
+    return [Doubt("assume_recorded_probs", seen, cure)] if seen else []

@@ -12,82 +12,30 @@ from typing import Any
 import numpy as np
 
 from pb_certify.certificate.claim import floor_questions
-from pb_certify.errors import flag, refuse
-from pb_certify.logs.features import FeatureReader
+from pb_certify.logs.columns import CONTINUOUS, find_log_columns, likely_ids
+from pb_certify.logs.features import FeatureReader, single_columns
 from pb_certify.logs.log import LARGEST, Log
-from pb_certify.logs.probabilities import repeats_its_action, shares_actions
+from pb_certify.logs.probabilities import doubts_from_margin, repeats_its_action, shares_actions
 from pb_certify.logs.settings import LogSettings
+from pb_certify.logs.trials import allocation, check_allocation, control_arm
 from pb_certify.policies import Label
 from pb_certify.tables import names
-from pb_certify.tables.cells import MISSING, as_names, plain_name, read_number, spelled
-from pb_certify.tables.episodes import Margin, Reading, ask_which_way, doubts_about_rewards
+from pb_certify.tables.cells import MISSING, Cells, as_names, plain_name, read_number, spelled
+from pb_certify.tables.episodes import Margin, Reading, ask_which_way, doubts_about_rewards, with_missing
 from pb_certify.tables.formats import open_table
-from pb_certify.tables.table import Table, split_line
+from pb_certify.tables.table import Table
 
 Columns = dict[str, np.ndarray]
 RANGES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
     "step": (lambda x: (x >= 0) & (x < 2**31) & (x == x.round()), "a whole number that counts from 0 or 1"),
-    "reward": (lambda x: abs(x) <= LARGEST, f"within ±{LARGEST:g}"),
+    "reward": (lambda x: ~(abs(x) > LARGEST), f"within ±{LARGEST:g}"),
     "behavior_prob": (lambda x: (x > 0) & (x <= 1), "a probability above 0 and at most 1"),
     "target_prob": (lambda x: (x >= 0) & (x <= 1), "a probability from 0 to 1"),
-}
-OTHER_CURES = {
-    "behavior_prob": " If it was not recorded, --estimate-behavior gives an estimate.",
-    "target_prob": " Or give a saved --policy.",
 }
 MOST_GLANCED = 200  # columns with no role that are searched for a hidden id
 
 
-def find_log_header(table: Table, wanted_names: list[str]) -> None:
-    """The header is the line, under the separator, that has the most of the wanted names."""
-    if table.named_columns:
-        return
-    wanted, marks = set(map(plain_name, wanted_names)), ",;\t| " if len(table.separators) > 1 else table.separators
-    lines = [(number, line) for number, line in table.head.items() if not line.startswith(("# ", "sep="))][:50]
-    choices = [(number, mark, split_line(line, mark)) for number, line in lines for mark in marks]
-    if not choices:
-        refuse(f"{table.path} has only comments: it needs a header and a row for each step.")
-    table.set_header(*max(choices, key=lambda choice: (len(wanted & set(map(plain_name, choice[2]))), -choice[0])))
-    if len(table.names) == 1:  # no name matched, so list the columns under the likeliest separator
-        table.set_header(*max(choices[:4], key=lambda choice: len(choice[2])))
-
-
-def find_log_columns(
-    table: Table, settings: LogSettings, wanted: dict[str, str], needed: Sequence[str]
-) -> dict[str, int]:
-    """The place of each role's column. One that is not `needed` may be absent, unless a flag names it."""
-    find_log_header(table, [*wanted.values(), *settings.features])
-    present = set(map(plain_name, table.names))
-    wanted = {
-        role: role + "s" if name == role and {role, role + "s"} & present == {role + "s"} and role != "step" else name
-        for role, name in wanted.items()
-    }
-    wanted = {
-        role: name for role, name in wanted.items() if role in needed or name != role or plain_name(name) in present
-    }
-    if absent := [role for role, name in wanted.items() if plain_name(name) not in present]:
-        cures = " ".join(f"Name it with {flag(role)}-column.{OTHER_CURES.get(role, '')}" for role in absent[:1])
-        more = "".join(
-            f" Nor is there {wanted[role]!r}: {flag(role)}-column.{OTHER_CURES.get(role, '')}" for role in absent[1:]
-        )
-        table.find_column(wanted[absent[0]], cures + more)
-    places = {role: table.find_column(name, f"Name it with {flag(role)}-column.") for role, name in wanted.items()}
-    for one, other in itertools.combinations(places, 2):
-        if places[one] == places[other] and {one, other} != {"behavior_prob", "target_prob"}:
-            table.fail(table.header_line or 1, places[one], f"it can't be both the {one} and the {other}.")
-    return places
-
-
-def likely_ids(table: Table, settings: LogSettings, places: dict[str, int]) -> int | None:
-    """With no column `episode`, the one other that could name the episodes."""
-    ids = [i for i in table.columns_like(names.ID) if i not in places.values()]
-    others = [i for i in ids if plain_name(table.names[i]) != plain_name(settings.group_column or "")] or ids
-    if len(others) > 1:
-        table.find_column("episode", "Name it with --episode-column, and whose episode it is with --group-column.")
-    return others[0] if others else None
-
-
-def read_labels(table: Table, column: int, cells: list[str], lines: np.ndarray, known: Any) -> list[Label]:
+def read_labels(table: Table, column: int, cells: list[str], lines: np.ndarray, known: Any, role: str) -> list[Label]:
     """What the distinct cells of a column of states or actions stand for. `lines` has the first line of each."""
     labels: list[Label] = []
     spellings: dict[str, str] = {}
@@ -98,6 +46,8 @@ def read_labels(table: Table, column: int, cells: list[str], lines: np.ndarray, 
             table.fail(line, column, f"the cell is {repr(text) if text else 'empty'}. Put the value in.")
         if re.search(r"\\x[89a-f]", text):
             table.fail(line, column, f"{text} can't be read.")
+        if role == "action" and not math.isnan(value) and not value.is_integer():
+            table.fail(line, column, f"{text} is not a whole number: {CONTINUOUS}")
         if not math.isnan(value) and not (value.is_integer() and abs(value) < 2**53):
             table.fail(line, column, f"{text} is not a whole number of at most 15 digits. Number or name the groups.")
         gist = re.sub(r"[\s\0]|[.,;]$", "", unicodedata.normalize("NFKC", text).casefold())
@@ -114,15 +64,38 @@ def read_labels(table: Table, column: int, cells: list[str], lines: np.ndarray, 
     return labels
 
 
+def closing_rows(table: Table, places: dict[str, int], cells: dict[int, Cells], settings: LogSettings) -> np.ndarray:
+    """Which rows have no action and no probability, as one that holds only where an episode ended."""
+    closing = np.zeros(len(cells[places["reward"]]), bool)
+    has_steps = "step" in places or names.STEP_REWARD.fullmatch(plain_name(table.names[places["reward"]]))
+    if "action" in places and has_steps and settings.randomized is None:
+        closing[:] = True
+        for place in (places[role] for role in ("action", "behavior_prob") if role in places):
+            texts = as_names(cells[place])
+            gaps = {text for text in set(texts) if MISSING.fullmatch(text) and text != "-"}
+            closing &= np.array([text in gaps for text in texts]) if gaps else False
+            if not closing.any():
+                break
+    return closing
+
+
 def read_log_columns(
-    table: Table, places: dict[str, int], features: Sequence[FeatureReader], margin: Margin
+    table: Table, places: dict[str, int], features: Sequence[FeatureReader], margin: Margin, settings: LogSettings
 ) -> tuple[Columns, dict[str, list[str]]]:
-    """Each role's column. A column of names holds places in its list of distinct cells."""
+    """Each role's column. A column of names holds places in its list of distinct cells. A closing row's reward goes
+    to the row above, whose episode it ends."""
     parts: dict[str, list[np.ndarray]] = defaultdict(list)
     codes: dict[str, dict[str, int]] = {
         role: defaultdict(itertools.count().__next__) for role in places.keys() - RANGES
     }
+    closings: list[tuple[int, int, float, str]] = []  # each one's line, the row above, its reward and its episode
     for lines, cells in table.chunks({*places.values(), *(feature.column for feature in features), *margin.wanted}):
+        if (closing := closing_rows(table, places, cells, settings)).any():
+            last = {i: np.array(column, object)[closing] for i, column in cells.items()}
+            paid = np.nan_to_num(table.outcomes(lines[closing], places["reward"], last[places["reward"]], True))
+            whose = as_names(last[places["episode"]]) if "episode" in places else [""] * len(paid)
+            closings += zip(lines[closing], margin.count - 1 + np.cumsum(~closing)[closing], paid, whose, strict=True)
+            lines, cells = lines[~closing], {i: np.array(column, object)[~closing] for i, column in cells.items()}
         table.settle_decimal(lines, {place: cells[place] for role, place in places.items() if role in RANGES})
         margin.add(lines, cells)
         for feature in features:
@@ -131,13 +104,25 @@ def read_log_columns(
             if role in codes:
                 parts[role].append(np.fromiter(map(codes[role].__getitem__, as_names(cells[place])), np.int32))
                 continue
-            values, (holds, wanted) = table.numbers(lines, place, cells[place]), RANGES[role]
+            if role == "reward":
+                values = table.outcomes(lines, place, cells[place], settings.count_missing_against)
+            else:
+                values = table.numbers(lines, place, cells[place])
+            holds, wanted = RANGES[role]
             for row in np.flatnonzero(~holds(values))[:1]:
                 table.fail(lines[row], place, f"{spelled(cells[place][row])} must be {wanted}.")
             parts[role].append(values.astype(np.int32) if role == "step" else values)
     margin.finish()
-    joined = {role: np.concatenate(parts.pop(role)) for role in list(parts)}
-    return joined, {role: list(distinct) for role, distinct in codes.items()}
+    columns, closed = {role: np.concatenate(parts.pop(role)) for role in list(parts)}, np.zeros(margin.count, bool)
+    for line, row, reward, episode in closings:
+        if row < 0 or closed[row] or ("episode" in codes and codes["episode"].get(episode) != columns["episode"][row]):
+            table.fail(line, places["action"], "the cell is empty, and the row closes no episode. Put the value in.")
+        columns["reward"][row], closed[row] = columns["reward"][row] + reward, True
+    if closings:
+        if "episode" not in places and margin.ends is None and not closed[-1] and not settings.rows:
+            table.ask(closings[0][0], places["action"], "the cell is empty. If it ends an episode, give --rows steps.")
+        margin.close(closed, places["action"])
+    return columns, {role: list(distinct) for role, distinct in codes.items()}
 
 
 def first_lines(codes: np.ndarray, lines: np.ndarray) -> np.ndarray:
@@ -234,10 +219,8 @@ def as_one_decision(log: Log, margin: Margin) -> Log:
     for name in {"action", "behavior_prob", "target_prob"} & log.columns.keys():
         values = log.columns[name]
         allowed = values == values[log.starts].repeat(log.lengths)
-        for row in log.columns["row"][~allowed & ((values != 1) | (name == "action"))][:1]:
-            margin.table.fail(
-                margin.lines[row], None, f"the {name} changes within an episode: leave out --one-decision."
-            )
+        for line in margin.lines[log.columns["row"][~allowed & ((values != 1) | (name == "action"))][:1]]:
+            margin.table.fail(line, None, f"the {name} changes within an episode: leave out --one-decision.")
     columns = {name: values[log.starts] for name, values in log.columns.items()}
     columns["reward"] = log.total(log.columns["reward"])
     log.reading.assumptions.append("each episode's action was chosen once")
@@ -250,29 +233,30 @@ def read_log(
     """Read the episodes, steps, rewards, features and other `roles`. `known` has the labels that may appear.
 
     States and actions that are not asked for are still read if they are there, since they can expose wrong
-    probabilities. They are then only told apart, and get no labels.
+    probabilities. They are then only told apart, and get no labels. A trial needs no states.
     """
-    table = open_table(path, settings)
+    table, trial = open_table(path, settings), settings.randomized is not None
     if settings.floor is None:
         table.questions += floor_questions(settings, f"threshold cvar return_{'max' if settings.sign > 0 else 'min'}")
-    needed = [*roles, "reward", *([] if settings.estimate_behavior else ["behavior_prob"])]
+    roles = [*dict.fromkeys([*roles, *["action"] * (trial or settings.compare_with is not None)])]
+    recorded = [] if settings.estimate_behavior else ["behavior_prob"]
     optional = ["episode", "step", "action", *([] if settings.features else ["state"])]
-    wanted = {role: getattr(settings, f"{role}_column") for role in [*needed, *optional]}
+    wanted = {role: getattr(settings, f"{role}_column") for role in [*roles, "reward", *recorded, *optional]}
     wanted |= {"target_prob": target_column} if target_column else {}
-    places = find_log_columns(table, settings, wanted, [*needed, "target_prob"])
-    places = {role: i for role, i in places.items() if role in [*needed, "episode"] or i not in table.wide}
+    needed = {*roles, "reward", *recorded, "target_prob"} - ({"behavior_prob", "state"} if trial else set())
+    places = find_log_columns(table, settings, wanted, needed)
     ask_which_way(table, places["reward"], settings)
     taken, guess = set(places.values()), None if "episode" in places else likely_ids(table, settings, places)
     places |= {} if guess is None else {"episode": guess}
-    features = [FeatureReader(table, name, places, known) for name in settings.features]
-    taken |= {feature.column for feature in features}
-    margin = Margin(table, settings, taken, range(min(len(table.names), MOST_GLANCED)))
-    columns, distinct = read_log_columns(table, places, features, margin)
+    others = range(min(len(table.names), MOST_GLANCED))
+    features = [FeatureReader(table, name, places, known) for name in single_columns(table, settings.features)]
+    margin = Margin(table, settings, taken | {feature.column for feature in features}, others)
+    columns, distinct = read_log_columns(table, places, features, margin, settings)
 
-    labels = {}
+    labels: dict[str, list[Label]] = {}
     for role in (role for role in roles if role in distinct):
         lines = first_lines(columns[role], margin.lines)
-        meanings = read_labels(table, places[role], distinct[role], lines, known and known[role])
+        meanings = read_labels(table, places[role], distinct[role], lines, known and known[role], role)
         labels[role] = sorted(set(meanings))
         place = {label: i for i, label in enumerate(labels[role])}
         columns[role] = np.array([place[label] for label in meanings], np.int32)[columns[role]]
@@ -280,17 +264,31 @@ def read_log(
         columns[role] = np.unique(np.array(distinct[role], object), return_inverse=True)[1][columns[role]]
     for feature in (feature for feature in features if feature.categorical):
         labels[feature.key], columns[feature.key] = feature.sort_categories(columns[feature.key])
-    columns["reward"], columns["row"] = settings.sign * columns["reward"] + 0.0, np.arange(margin.count, dtype=np.int32)
+    if "state" in roles and "state" not in columns:
+        labels["state"], columns["state"] = [0], np.zeros(margin.count, np.int32)
+    if settings.compare_with is not None:
+        control_arm(labels["action"], settings.compare_with)
+    if settings.randomized is not None:
+        chances = allocation(settings.randomized, labels["action"])[columns["action"]]
+        for line in margin.lines[abs(columns.get("behavior_prob", chances) - chances) > 0.01][:1]:
+            table.fail(line, places["behavior_prob"], "it is not the chance that --randomized gives: leave one out.")
+        columns["behavior_prob"] = chances
+    reading, lost = Reading(margin.count, table.names[places["reward"]]), np.isnan(columns["reward"])
+    reading.doubts += margin.doubts_about_outcomes(columns["reward"], settings)
+    columns["reward"] = with_missing(table, places["reward"], columns["reward"], settings, reading)
+    columns |= {"row": np.arange(margin.count, dtype=np.int32)} | ({"lost": lost} if lost.any() else {})
 
-    reading = Reading(margin.count, table.names[places["reward"]])
     lengths = episodes_of(margin, places, columns, distinct.get("episode"), guess is not None, reading)
     log = Log(columns, np.ones(margin.count, int) if lengths is None else lengths, labels, reading=reading)
     log = in_order_of_features(log) if lengths is None else log
     for row in log.columns["row"][log.columns["step"] >= (settings.horizon or math.inf)][:1]:
         table.fail(margin.lines[row], places.get("step"), f"the episode is longer than --horizon {settings.horizon}.")
+    for line in margin.lines[lost][:1] if not log.one_step else ():
+        table.fail(
+            line, places["reward"], "it is missing, which --count-missing-against allows only with one row an episode."
+        )
     if not (settings.rows == "episodes" and log.one_step):
         reading.doubts += margin.doubts_about_ends(log.columns["row"], log.lengths, settings.horizon)
-    reading.doubts += margin.doubts_about_numbering()
     reading.doubts += doubts_about_rewards(log.columns["reward"], log.lengths, reading.column)
     return settled(log, margin, settings)
 
@@ -310,5 +308,10 @@ def settled(log: Log, margin: Margin, settings: LogSettings) -> Log:
         )
     if table.questions:
         table.refuse_all()
+    witnesses = {*margin.glanced, *margin.counters} - {*alike}
+    if settings.randomized is not None:  # the user vouches for the draw, but may have named the treatment received
+        check_allocation(log, allocation(settings.randomized, log.labels["action"]))
+        witnesses &= {*table.columns_like(names.ASSIGNED)}
+    log.reading.doubts += doubts_from_margin(log, margin, sorted(witnesses)) if recorded else []
     del log.columns["row"]
     return log

@@ -14,6 +14,10 @@ class LogSettings(Layout, Claim):
     """logs: estimate the logging policy from the log, in place of behavior_prob; gives an ESTIMATE and no verdict"""
     estimated_probs: bool = False
     """logs: behavior_prob holds your own estimates, and not recorded probabilities; gives an ESTIMATE and no verdict"""
+    randomized: tuple[str, ...] | None = None
+    """logs: the actions are a trial's arms, in place of behavior_prob; equally likely, or as in drug=2 placebo=1"""
+    compare_with: str | None = None
+    """logs: the action that the others are compared with; if left out, one named like a control, or the first"""
     one_decision: bool = False
     """logs: an episode's action was chosen once, in its first row, and stands in the others"""
     features: tuple[str, ...] = ()
@@ -44,6 +48,8 @@ class LogSettings(Layout, Claim):
 def check_log_settings(settings: LogSettings) -> None:
     if settings.estimate_behavior and settings.estimated_probs:
         refuse("--estimate-behavior estimates the probabilities, and --estimated-probs reads yours: give one.")
+    if settings.estimating and (settings.randomized is not None or settings.count_missing_against):
+        refuse("--randomized and --count-missing-against are for a certificate, and not for estimated probabilities.")
     for name in ("threshold", "clip_below", "quantile", "cvar") if settings.estimating else ():
         if getattr(settings, name) is not None:
             refuse(f"estimated probabilities give an estimate of the mean and no verdict: leave out {flag(name)}.")

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pb_certify.certificate.claim import Claim
+from pb_certify.certificate.claim import Claim, declared_floor, floor_questions
 from pb_certify.certificate.doubts import Doubt
-from pb_certify.certificate.signs import outcome_in_every_row
+from pb_certify.certificate.signs import is_running_total, outcome_in_every_row
 from pb_certify.tables import names
 from pb_certify.tables.cells import ANSWERS, MISSING, Cells, as_names, as_numbers, plain_name
 from pb_certify.tables.table import Layout, Table
@@ -59,6 +59,18 @@ def ask_which_way(table: Table, column: int, claim: Claim) -> None:
         )
 
 
+def with_missing(table: Table, column: int, outcomes: np.ndarray, claim: Claim, reading: Reading) -> np.ndarray:
+    """Outcomes as the bounds take them: negated if lower is better, and with the floor for a missing one."""
+    name, lost, floor = table.names[column], np.isnan(outcomes), declared_floor(claim, claim.horizon)
+    if names.YES_OR_NO.fullmatch(plain_name(name)) and ((outcomes < 0) | (outcomes > 1)).any() and not table.codes:
+        found = " ".join(f"{value:g}=…" for value in np.unique(outcomes[~lost])[:5])
+        table.questions.append(f"{name!r} is not coded 0 and 1. Say what each code counts as: --outcome-values {found}")
+    if lost.any():
+        table.questions += floor_questions(claim, "count_missing_against") if floor is None else []
+        reading.assumptions.append(f"the {lost.sum():,} missing outcomes may be any, so they count against each claim")
+    return np.where(lost, floor or 0.0, claim.sign * outcomes) + 0.0
+
+
 def first_repeat(keys: np.ndarray) -> tuple[int, int] | None:
     """The first row whose key an earlier row has, and that row. Empty cells are no keys."""
     _, firsts, places = np.unique(keys, return_index=True, return_inverse=True)
@@ -84,7 +96,8 @@ def group_means(values: np.ndarray, groups: np.ndarray | None) -> np.ndarray:
 class Margin:
     """The columns beside those that the work is done on. They show where episodes end and whose they are.
 
-    `keys` has a hash of each cell, which only tells cells apart. All arrays are in the order of the file's rows.
+    `keys` has a hash of each cell, which only tells cells apart, and `numbers` its value or NaN. All arrays are
+    in the order of the file's rows.
     """
 
     def __init__(self, table: Table, layout: Layout, taken: Collection[int], also: Collection[int] = ()) -> None:
@@ -101,12 +114,20 @@ class Margin:
             self.group = table.find_column(str(layout.group_column), "Correct --group-column.")
         self.people = [i for i in table.columns_like(names.PERSON) if i in free]
         self.ids = [i for i in free if i in self.people or names.is_some_id(table.names[i])]
-        self.counters = [i for i in table.columns_like(names.EPISODE) if i not in table.wide]
+        self.counters = [i for i in table.columns_like(names.COUNTER) if i in free or table.names[i]]
+        self.counters = [i for i in self.counters if i not in table.wide]
+        kinds = names.LENGTH, names.FREQUENCY, names.LOST, names.ATTEMPT
+        self.counted = {
+            *self.flag_kinds,
+            *self.counters,
+            *(i for kind in kinds for i in table.columns_like(kind) if i in free),
+        }
         telling = (names.EPISODE, names.ID, names.STEP, names.SEED, names.POLICY)
         self.whole = {*self.ids, *(i for kind in telling for i in table.columns_like(kind) if i in free)}
         self.whole |= set() if self.group is None else {self.group}
-        self.hashed = self.whole | {i for i in also if i in free and i not in table.columns_like(names.OF_A_STEP)}
-        self.wanted = {*self.hashed, *self.flag_kinds, *self.counters}
+        self.glanced = {*also} & {*free} - {*table.columns_like(names.OF_A_STEP)}
+        self.hashed = self.whole | self.glanced
+        self.wanted = self.hashed | self.counted
         self.parts: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
         self.count = 0
 
@@ -123,7 +144,7 @@ class Margin:
                 for cell in set(cells)
             }
             self.parts["key", i].append(np.fromiter(map(known.__getitem__, cells), np.int64, len(cells))[kept])
-        for i in {*self.flag_kinds, *self.counters}:
+        for i in self.counted | self.glanced if self.count < GLANCE else self.counted:
             values = as_numbers(columns[i], self.table.decimal or ".", ANSWERS | {"": 0.0, "t": 1.0, "f": 0.0})
             self.parts["number", i].append(values[kept])
         self.count += len(lines[kept])
@@ -143,6 +164,10 @@ class Margin:
                 continue
             ends = np.append(values[1:], 1) == 1 if kind is names.START else values == (kind is not names.NOT_DONE)
             self.ends = ends if self.ends is None else self.ends | ends
+
+    def close(self, closed: np.ndarray, column: int) -> None:
+        """Rows that a gap in this column, one row below, shows to be their episodes' last."""
+        self.ends, self.flag_kinds[column] = closed if self.ends is None else self.ends | closed, names.DONE
 
     @property
     def flag_names(self) -> str:
@@ -188,9 +213,35 @@ class Margin:
             steps, missing = np.diff(numbers), int(np.ptp(numbers)) + 1 - len(numbers)
             if 0 < missing <= 3 * len(numbers) and np.ptp(steps):
                 first = numbers[:-1][steps > 1][0] + 1
-                seen = f"{missing:,} numbers are missing from {self.table.names[i]!r}, first {first:.0f}"
+                seen = f"{missing:,} numbers are missing from {self.table.names[i] or 'the index'!r}, first {first:.0f}"
                 return [Doubt("assume_complete", seen, "put those episodes back")]
         return []
+
+    def numbers_like(self, pattern: re.Pattern[str]) -> dict[int, np.ndarray]:
+        return {i: self.numbers[i] for i in self.table.columns_like(pattern) if i in self.counted}
+
+    def doubts_about_outcomes(self, outcomes: np.ndarray, claim: Claim) -> list[Doubt]:
+        """Signs that the rows' outcomes, in the file's units, are not all the true ones of one episode each."""
+        table, known, doubts = self.table, ~np.isnan(outcomes), []
+        for i, counts in self.numbers_like(names.FREQUENCY).items():
+            if (counts > 1).any() and not (np.diff(counts) > 0).all() and not self.layout.rows:
+                cure = "Write a row for each episode, or give --rows if it means something else."
+                table.questions.append(f"{table.names[i]!r} may count how many episodes a row stands for. {cure}")
+        for i, flags in self.numbers_like(names.LOST).items():
+            if count := np.count_nonzero((flags == 1) & known):
+                seen = f"{count:,} rows have an outcome and a true {table.names[i]!r}"
+                doubts.append(Doubt("assume_complete", seen, "empty those outcomes and give --count-missing-against"))
+        for i, attempts in self.numbers_like(names.ATTEMPT).items():
+            if np.ptp(np.nan_to_num(attempts)) and not (np.diff(attempts) > 0).all():
+                seen = f"{table.names[i]!r} suggests that some episodes were tried again"
+                doubts.append(Doubt("assume_complete", seen, "keep only each first try"))
+        *others, best = np.unique(claim.sign * outcomes[known])[-2:].tolist() or [0]
+        is_code = re.fullmatch(r"9+|88+", f"{abs(best):.12g}") and others and best > 3 * abs(others[0])
+        if is_code and (claim.ceiling is None or claim.ceiling < best) and not table.codes:
+            code, limit = f"{claim.sign * best:.0f}", "--return-max" if claim.sign > 0 else "--return-min"
+            cure = f"If it is, give --outcome-values={code}=missing. If it is real, give a {limit} that allows it."
+            table.questions.append(f"the outcome {code} is far from all others, like a code for unknown. {cure}")
+        return doubts + self.doubts_about_numbering()
 
     def groups(
         self, rows: np.ndarray, lengths: np.ndarray, reading: Reading, alike: Collection[int] = ()
@@ -227,6 +278,8 @@ def doubts_about_rewards(rewards: np.ndarray, lengths: np.ndarray, name: str) ->
     cure = "keep the outcome in each episode's last row and put 0 in the others"
     if outcome_in_every_row(rewards, lengths):
         return [Doubt("assume_step_rewards", "each episode has one value in all its rows, which are added up", cure)]
+    if is_running_total(rewards, lengths):
+        return [Doubt("assume_step_rewards", "the rows, which are added up, move one way only, as a total does", cure)]
     is_total = any(word in plain_name(name) for word in ("return", "total", "cum", "running", "sofar"))
     if is_total and np.delete(rewards, lengths.cumsum() - 1).any():
         return [Doubt("assume_step_rewards", f"{name!r} is named like a total, and its rows are added up", cure)]

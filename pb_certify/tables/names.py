@@ -16,8 +16,16 @@ ID = re.compile(f"({EPISODES}|patient|subject|participant|person|stay|icustay){N
 STEP = re.compile("(time)?step|t")
 SEED = re.compile("(env|eval|episode|reset)?seed")
 POLICY = re.compile(
-    f"(policy|agent|model|controller|checkpoint|ckpt|algo|algorithm|method|arm|treatment|run){NUMBERED}"
+    "(policy|agent|model|controller|checkpoint|ckpt|algo|algorithm|method|arm|treatment|run|variant|version|config"
+    f"|experiment|deterministic|split|mode|phase|key|metric|tag|variable){NUMBERED}"
 )
+COUNTER = re.compile(f"({EPISODES}|{PEOPLE}|record)s?{NUMBERED}|id|index|unnamed0|")  # the last is pandas' index
+LENGTH = re.compile("l|(episode|episodic|ep)?(lengths?|len)|(n|num|episode|ep)steps")
+FREQUENCY = re.compile("counts?|freq|frequency|(n|num)(episodes|patients)?")
+LOST = re.compile("lost(tofollowup|tofu)?|ltfu|censored|dropouts?|droppedout|withdrawn|withdrew|imputed")
+ATTEMPT = re.compile(f"(attempts?|retry|retries|tries){NUMBERED}")
+ASSIGNED = re.compile(".*(random|assign|alloc|planned).*|itt.*|arm|trt01p")
+CONTROL = re.compile(".*(placebo|control|usual|standard|sham|untreated).*|none|no|soc")  # an arm's, and no column's
 OF_A_STEP = re.compile("(next)?(action|obs|observation|state)s?")
 NEXT_STATE = re.compile("next(obs|observation|state)s?")
 STEP_REWARD = re.compile("(next|step)?rewards?|r|rews?")
@@ -30,7 +38,8 @@ NOT_DONE = re.compile("not(dones?|terminals?)")
 START = re.compile("isfirst|episodestarts?|newepisode")
 
 # For these whole names higher is better. Any other may be a harm: pain_score, returned_to_icu, value.
-RETURN = re.compile("(episodic|episode|ep|total|eval|test)?(returns?|rewards?)|r|results|(is)?success|survived")
+RETURN = re.compile("(episodic|episode|ep|total|eval|test)?(returns?|rewards?)|r|results|(is)?success(es)?|survived")
+YES_OR_NO = re.compile("(is)?success(es)?|survived")
 NOT_ONE_EPISODE = re.compile("mean|avg|average|median|smooth|best|max|rolling|moving|cumul|running", re.IGNORECASE)
 
 

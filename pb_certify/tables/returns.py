@@ -8,7 +8,7 @@ import numpy as np
 
 from pb_certify.bounds import exponent_of
 from pb_certify.certificate.claim import Claim, declared_floor
-from pb_certify.certificate.doubts import RULED_OUT, Doubt
+from pb_certify.certificate.doubts import RULED_OUT, Doubt, reward_fault
 from pb_certify.certificate.signs import comes_in_runs, drift, repeats_beyond_chance, was_sorted
 from pb_certify.errors import refuse
 from pb_certify.tables import names
@@ -22,17 +22,15 @@ from pb_certify.tables.episodes import (
     doubts_about_rewards,
     first_repeat,
     group_means,
+    with_missing,
 )
 from pb_certify.tables.table import ONE_COLUMN, Layout, Table, split_line
 
-RETURN_NAME = re.compile(r"return|reward|^score$|^value$|^r$")
+RETURN_NAME = re.compile(r"return|reward|^score$|^value$|^r$|^results$")
 SUMMARY_ROW = re.compile(r"\W*((grand |sub)?totals?|sum|mean|average|avg|median|std|min|max)\W*", re.IGNORECASE)
 NO_RETURN = re.compile(rf"{MISSING.pattern}|none|nil|missing|undefined|error|crashed|failed|timeout", re.IGNORECASE)
 ONE_EPISODE = "Remove it: each row must be one episode."
-IF_EMPTY = (
-    "If the row is an episode, put its return in. If it only holds other metrics, as in a W&B export, give "
-    "--skip-empty."
-)
+IF_EMPTY = "If the row only holds other metrics, as in a W&B export, give --skip-empty."
 IF_STEPS = "If rows are steps, --rows steps adds them up, and `certify.py logs` judges another policy by them."
 
 
@@ -52,8 +50,13 @@ def find_returns_header(table: Table, column: str | None) -> None:
         for number, line in table.head.items()
         if not re.match(r'"?(#(?![,;\t])|sep=)', line) or MISSING.fullmatch(line.strip())
     }
-    splits = {mark: {number: split_line(line, mark) for number, line in lines.items()} for mark in "\t;|," + ONE_COLUMN}
-    common = [mark for mark in table.separators if 2 * sum(mark in line for line in lines.values()) > len(lines)]
+    splits = {
+        mark: {number: split_line(line, mark) for number, line in lines.items()}
+        for mark in table.separators + ONE_COLUMN
+    }
+    common = [
+        mark for mark in table.separators if 2 * sum(mark in line.strip() for line in lines.values()) > len(lines)
+    ]
     separator = (common or [ONE_COLUMN])[0]
     rows = splits[separator]
 
@@ -109,7 +112,9 @@ def choose_column(table: Table, column: str | None) -> int:
     return found[0]
 
 
-def read_rows(table: Table, index: int, margin: Margin, skip_empty: bool) -> tuple[np.ndarray, int]:
+def read_rows(
+    table: Table, index: int, margin: Margin, skip_empty: bool, may_be_missing: bool
+) -> tuple[np.ndarray, int]:
     """The column's values, and how many rows had none."""
     parts, skipped = [], 0
     for lines, columns in table.chunks({index, *margin.wanted, *(set(range(len(table.names))) - table.wide)}):
@@ -122,8 +127,7 @@ def read_rows(table: Table, index: int, margin: Margin, skip_empty: bool) -> tup
         if skip_empty:
             kept = np.array([bool(name) for name in as_names(cells)])
             cells = np.array(cells, object)[kept]
-        table.settle_decimal(lines[kept], {index: cells})
-        parts.append(table.numbers(lines[kept], index, cells, IF_EMPTY))
+        parts.append(table.outcomes(lines[kept], index, cells, may_be_missing, IF_EMPTY))
         margin.add(lines, columns, kept)
         skipped += len(kept) - len(cells)
     margin.finish()
@@ -175,10 +179,10 @@ def lengths_of_episodes(table: Table, margin: Margin, reading: Reading) -> np.nd
         episode = margin.keys[ids[0]]
         for row in np.flatnonzero(episode == EMPTY)[:1]:
             table.fail(margin.lines[row], ids[0], "the cell is empty. Name the episode in every row.")
-    elif margin.ends is not None:
-        episode = margin.episodes_by_flags(reading) + 1
     elif (steps := restarting_steps(table, margin)) is not None:
         episode = np.cumsum(margin.keys[steps] == margin.keys[steps][0])
+    elif margin.ends is not None:
+        episode = margin.episodes_by_flags(reading).astype(np.int64) + 1
     else:
         refuse(f"nothing in {table.path} says where an episode ends: add a column `episode`, or give --end-column.")
     starts = np.flatnonzero(np.append(True, episode[1:] != episode[:-1]))
@@ -228,9 +232,8 @@ def doubts_about_columns(table: Table, margin: Margin, firsts: np.ndarray, group
                 Doubt("assume_independent", seen, "name it as the --group-column if one seed gives one episode")
             )
     for i in (i for i in table.columns_like(names.POLICY) if i in margin.keys and i != margin.group):
-        if (count := len(np.unique(margin.keys[i][firsts]))) > 1 and (
-            count < len(firsts) or "run" not in plain_name(table.names[i])
-        ):
+        may_be_an_id = plain_name(table.names[i]).startswith(("run", "key", "tag"))
+        if 1 < (count := len(np.unique(margin.keys[i][firsts]))) <= len(firsts) - may_be_an_id:
             seen = f"the column {table.names[i]!r} has {count:,} values"
             doubts.append(Doubt("assume_one_policy", seen, "keep the rows of one policy"))
     return doubts
@@ -254,6 +257,37 @@ def doubts_about_returns(values: np.ndarray) -> list[Doubt]:
     return doubts
 
 
+def doubts_about_lengths(table: Table, margin: Margin, values: np.ndarray, horizon: int | None) -> list[Doubt]:
+    """From a column with each episode's number of steps."""
+    for i, lengths in margin.numbers_like(names.LENGTH).items():
+        for row in np.flatnonzero(lengths > (horizon or math.inf))[:1]:
+            table.ask(margin.lines[row], i, f"the episode is longer than --horizon {horizon}.")
+        if np.isfinite(lengths).all() and not was_sorted(values) and drift(lengths, 1e-4) > 0:
+            seen = "episodes get longer through the file, as when the first of many to end are kept"
+            return [Doubt("assume_complete", seen, "keep a fixed number from each environment")]
+    return []
+
+
+def sums_of_steps(
+    margin: Margin, values: np.ndarray, lengths: np.ndarray, claim: Claim, reading: Reading
+) -> np.ndarray:
+    """`values` are as the bounds take them."""
+    lasts, floor = lengths.cumsum() - 1, declared_floor(claim, claim.horizon)
+    if lengths.max() > (claim.horizon or math.inf):
+        margin.table.ask(margin.lines[lasts[lengths.argmax()]], None, "the episode is longer than --horizon.")
+    if claim.return_min is None and (fault := reward_fault(claim.reward_min, values.min())):
+        reading.doubts.append(Doubt(RULED_OUT, fault, "correct it"))
+    reading.doubts += doubts_about_rewards(values, lengths, reading.column)
+    sums = np.add.reduceat(values, lasts + 1 - lengths)
+    if floor is not None and margin.ends is not None and len(sums) > 1 and not claim.assume_complete:
+        unfinished = ~margin.ends[lasts] & (lengths != claim.horizon)
+        if unfinished[-1] and unfinished.sum() == 1:  # where the recording stopped
+            sums[-1], margin.ends[-1] = floor, True
+            reading.assumptions.append("the last episode, which has no end, may be any, so it counts as the worst")
+    reading.doubts += margin.doubts_about_ends(np.arange(len(values)), lengths, claim.horizon)
+    return sums
+
+
 def read_returns(
     table: Table, layout: Layout, claim: Claim, column: str | None = None, skip_empty: bool = False
 ) -> Returns:
@@ -262,43 +296,37 @@ def read_returns(
     index = choose_column(table, column)
     ask_which_way(table, index, claim)
     margin = Margin(table, layout, {index})
-    values, skipped = read_rows(table, index, margin, skip_empty)
-    reading, lengths = Reading(len(values), name := table.names[index]), np.ones(len(values), np.int32)
+    read, skipped = read_rows(table, index, margin, skip_empty, claim.count_missing_against)
+    reading, lengths = Reading(len(read), table.names[index]), np.ones(len(read), np.int32)
+    values = with_missing(table, index, read, claim, reading)
 
     jumps = np.diff(margin.lines)
     if len(table.names) == 1 and (jumps > 1).any() and (jumps != jumps[0]).any():  # and not just double spacing
         skipped += int((jumps - 1).sum())
         if not skip_empty:
-            cure = "If it stands for an episode, put its return in. If not, give --skip-empty."
+            cure = "If it stands for an episode, put its return in, or NA. If not, give --skip-empty."
             table.ask(margin.lines[:-1][jumps > 1][0] + 1, None, f"it is empty. {cure}")
     if skipped:
+        margin.counters = []  # whose gaps that explains
         reading.assumptions.append(f"none of the {skipped:,} rows that were skipped for having no return is an episode")
-    rows = np.arange(len(values), dtype=np.int32)
+    reading.doubts += margin.doubts_about_outcomes(read, claim)
     if rows_are_steps(table, index, margin):
+        for row in np.flatnonzero(np.isnan(read))[:1]:
+            table.fail(margin.lines[row], index, "a step's reward can't be missing. Put the value in.")
         lengths = lengths_of_episodes(table, margin, reading)
-        if lengths.max() > (claim.horizon or math.inf):
-            table.ask(
-                margin.lines[lengths.cumsum()[lengths.argmax()] - 1], None, "the episode is longer than --horizon."
-            )
-        if claim.reward_min is not None and values.min() < claim.reward_min and claim.return_min is None:
-            seen = f"a step paid {values.min():.8g}, below --reward-min"
-            reading.doubts.append(Doubt(RULED_OUT, seen, "a floor must come from the reward's definition"))
-        reading.doubts += margin.doubts_about_ends(rows, lengths, claim.horizon)
-        reading.doubts += doubts_about_rewards(values, lengths, name)
-        values = np.add.reduceat(values, lengths.cumsum() - lengths)
+        values = sums_of_steps(margin, values, lengths, claim, reading)
     else:
         check_ids(table, margin)
-        check_edges(table, index, margin, values, claim)
-        if names.NOT_ONE_EPISODE.search(name) and not layout.rows:
+        check_edges(table, index, margin, claim.sign * values, claim)
+        reading.doubts += doubts_about_lengths(table, margin, values, claim.horizon)
+        if names.NOT_ONE_EPISODE.search(reading.column) and not layout.rows:
             table.questions.append(
-                f"{name!r} is named like an average or the best of several episodes, which no bound here is about. "
-                "Give single episodes' returns, or --rows episodes if each row is one."
+                f"{reading.column!r} is named like an average or the best of several episodes, which no bound here is "
+                "about. Give single episodes' returns, or --rows episodes if each row is one."
             )
-    groups = margin.groups(rows, lengths, reading)
+    groups = margin.groups(np.arange(len(read), dtype=np.int32), lengths, reading)
     if table.questions:
         table.refuse_all()
-    values = claim.sign * values + 0.0
     reading.doubts += doubts_about_columns(table, margin, lengths.cumsum() - lengths, groups is not None)
-    reading.doubts += [] if skipped else margin.doubts_about_numbering()
     reading.doubts += doubts_about_returns(group_means(values, groups))
     return Returns(values, groups, reading)

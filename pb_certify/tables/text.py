@@ -18,7 +18,7 @@ LONGEST_LINE = 2**22  # bytes; a line of twice that is always noticed
 
 
 class TextTable(Table):
-    separators = "\t;|,"
+    separators = "\t;|, "
     unit = "line"
 
     def __init__(self, path: str, layout: Layout) -> None:

@@ -1,5 +1,7 @@
 """Tables whose cells have types: Parquet, NumPy and workbooks. Each library is imported when its format is met."""
 
+import contextlib
+import math
 import re
 import zipfile
 from collections.abc import Collection, Iterator
@@ -28,6 +30,15 @@ def text_of(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def has_hidden_rows(path: str) -> bool:
+    """In any sheet of an .xlsx file. No fast reader tells."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        sheets = (archive.read(name) for name in archive.namelist() if re.fullmatch(r"xl/worksheets/\w+\.xml", name))
+        return any(re.search(rb'<row [^>]*hidden="(1|true)"[^>]*><c ', sheet) for sheet in sheets)
+
+
 class ParquetTable(Table):
     named_columns = True
 
@@ -51,9 +62,28 @@ class ParquetTable(Table):
 
         done = 0
         with pyarrow.parquet.ParquetFile(self.path) as file:
-            for batch in file.iter_batches(CHUNK, columns=[self.names[i] for i in wanted]):
+            for batch in file.iter_batches(
+                CHUNK, columns=sorted({self.names[self.parts.get(i, (i,))[0]] for i in wanted})
+            ):
                 lines, done = np.arange(done, done + len(batch), dtype=np.int32) + 1, done + len(batch)
-                yield lines, {i: self.cells_of(batch.column(self.names[i])) for i in wanted}
+                yield lines, {i: self.cells_of(self.array_of(batch, i)) for i in wanted}
+
+    def size_of_cells(self, column: int) -> int:
+        import pyarrow.compute
+        import pyarrow.parquet
+
+        with contextlib.suppress(pyarrow.ArrowException):
+            cells = pyarrow.parquet.read_table(self.path, columns=[self.names[column]])[0].combine_chunks()
+            sizes = pyarrow.compute.list_value_length(getattr(cells, "storage", cells)).unique().to_pylist()
+            return sizes[0] or 0 if len(sizes) == 1 else 0
+        return 0
+
+    def array_of(self, batch: Any, column: int) -> Any:
+        import pyarrow.compute
+
+        whole, place = self.parts.get(column, (column, None))
+        array = batch.column(self.names[whole])
+        return array if place is None else pyarrow.compute.list_element(getattr(array, "storage", array), place)
 
     @staticmethod
     def cells_of(array: Any) -> Cells:
@@ -76,42 +106,62 @@ class ParquetTable(Table):
 
 
 class ArrayTable(Table):
-    """Arrays with a row for each of their first indices, or the fields of a record array. Nothing is unpickled."""
+    """Arrays with a row for each of their first indices. Here they are NumPy's, and nothing is unpickled."""
 
     named_columns = True
 
     def __init__(self, path: str, layout: Layout) -> None:
         super().__init__(path, layout)
-        self.check_size(0, unpacked_size(path))
-        content = np.load(path, mmap_mode="r", allow_pickle=False)
-        if isinstance(content, np.ndarray):
-            arrays = {name: content[name] for name in content.dtype.names} if content.dtype.names else {"": content}
-        elif {"results", "timesteps"} <= set(content):  # Stable-Baselines3: a row for each evaluation during training
-            tell("note: of `results`, only the last evaluation is read; the others were of earlier policies.")
-            arrays = {"results": content["results"][-1]}
-        else:
-            arrays = dict(content)
-        flat = {name: array.ravel() for name, array in arrays.items() if array.ndim and array.size == max(array.shape)}
-        lengths = {len(array) for array in flat.values()}
+        self.encoding = layout.encoding
+        arrays = self.load()
+        flat = {name: array for name, array in arrays.items() if array.shape and array.size == max(array.shape)}
+        lengths = {array.size for array in flat.values()}
         if len(lengths) != 1 or lengths == {0}:
             shapes = ", ".join(f"{name} {array.shape}".strip() for name, array in arrays.items())
             refuse(f"{path} holds arrays of shape {shapes}: save flat ones of one length, with a value for each row.")
         self.size = lengths.pop()
         self.check_size(self.size, 0)
-        columns = {name: array for name, array in (arrays | flat).items() if array.shape[:1] == (self.size,)}
+        arrays |= {name: array[...].ravel() for name, array in flat.items() if len(array.shape) > 1}
+        columns = {name: array for name, array in arrays.items() if array.shape[:1] == (self.size,)}
         self.names, self.arrays = list(columns), list(columns.values())
-        self.wide = {i for i, array in enumerate(self.arrays) if array.ndim > 1}
+        self.wide = {i for i, array in enumerate(self.arrays) if len(array.shape) > 1}
+
+    def load(self) -> dict[str, Any]:
+        """Anything with a `shape` and a `size` that can be sliced."""
+        self.check_size(0, unpacked_size(self.path))
+        content = np.load(self.path, mmap_mode="r", allow_pickle=False)
+        if isinstance(content, np.ndarray):
+            return {name: content[name] for name in content.dtype.names} if content.dtype.names else {"": content}
+        if {"results", "timesteps"} <= set(content):  # Stable-Baselines3: a row for each evaluation during training
+            tell("note: only the last evaluation is read; the others were of earlier policies.")
+            return {name: content[name][-1] for name in content if content[name].ndim == 2}
+        return dict(content)
+
+    def size_of_cells(self, column: int) -> int:
+        return math.prod(self.arrays[column].shape[1:])
 
     def chunks(self, wanted: Collection[int]) -> Iterator[Chunk]:
+        sources = {i: self.parts.get(i, (i, None)) for i in wanted}
+        self.check_size(0, sum(8 * self.arrays[i].size for i in {whole for whole, _ in sources.values()}))
         for first in range(0, self.size, CHUNK):
             lines = np.arange(first, min(first + CHUNK, self.size), dtype=np.int32) + 1
-            yield lines, {i: self.cells_of(self.arrays[i][first : first + CHUNK]) for i in wanted}
+            read = {
+                whole: self.arrays[whole][first : first + CHUNK] for whole in {whole for whole, _ in sources.values()}
+            }
+            yield (
+                lines,
+                {
+                    i: self.cells_of(read[whole] if place is None else read[whole].reshape(len(lines), -1)[:, place])
+                    for i, (whole, place) in sources.items()
+                },
+            )
 
     @staticmethod
     def cells_of(array: np.ndarray) -> Cells:
         if array.ndim == 1 and array.dtype.kind in "biuf":
             return np.asarray(array)
-        return [*map(text_of, (array.astype(str) if array.dtype.kind in "mM" else array).tolist())]
+        values = (array.astype(str) if array.dtype.kind in "mM" else array).tolist()
+        return np.array([*map(Workbook.cell_of, values)], object)
 
 
 class Workbook(Table):
@@ -132,6 +182,8 @@ class Workbook(Table):
         self.check_size(sheet.total_height, 32 * sheet.total_height * sheet.total_width)
         top, margin = sheet.start or (0, 0)
         self.rows = [row[margin:] for row in sheet.to_python(skip_empty_area=False)]
+        if has_hidden_rows(path):
+            self.questions.append(f"{path} has hidden or filtered rows. Show those that count, and delete the others.")
         if blank := {i for i, row in enumerate(self.rows) if i >= top and row.count("") == len(row)}:
             self.show_errors(sheet.name, blank, margin)
         lines = ("\t".join(" ".join(spelled(self.cell_of(cell)).split()) for cell in row) for row in self.rows[:300])

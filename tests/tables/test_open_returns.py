@@ -31,6 +31,11 @@ def returns(values=VALUES, **others):
         (dict(values=np.tile(VALUES, 2)), "repeat more often", "--assume-independent"),
         (dict(values=np.append(VALUES, VALUES[:170])), "repeat more often", "--assume-independent"),
         (dict(values=RNG.permutation(VALUES[:10].repeat(23))), "repeat more often", "--assume-independent"),
+        (dict(metric=["return", "length"] * 120), "'metric' has 2 values", "--assume-one-policy"),
+        ({"": np.sort(RNG.choice(300, 240, replace=False))}, "missing from 'the index'", "--assume-complete"),
+        (dict(lost_to_followup=np.arange(240) % 5 == 0), "48 rows have an outcome", "--assume-complete"),
+        (dict(attempt=np.arange(240) % 3), "tried again", "--assume-complete"),
+        (dict(l=np.arange(240) // 3), "get longer", "--assume-complete"),
         (dict(seed=np.arange(240) % 8), "'seed' repeats", "--assume-independent"),
         (dict(values=[151.62871] * 100), "very same outcome", "--one-scenario"),
         (dict(episode=np.sort(RNG.choice(300, 240, replace=False))), "numbers are missing", "--assume-complete"),
@@ -121,10 +126,14 @@ def test_steps_are_added_up_where_the_columns_leave_no_doubt_and_otherwise_asked
     assert "600 rows as 30 episodes; the outcome is the sum of the column 'rewards'" in certificate["read"]
 
 
-def test_steps_that_stop_short_or_repeat_give_no_bound(run):
+def test_steps_that_stop_short_or_repeat_never_flatter_the_bound(run):
     words = "--return-min", -200, "--rows", "steps"
-    short = save_steps(dict(reward=STEPS[:-5], done=LAST[:-5]))
-    assert "1 of 30 episodes have no end" in run("returns", short, *words, code=3)["withheld"]
+    short = run("returns", save_steps(dict(reward=STEPS[:-5], done=LAST[:-5])), *words)
+    assert short["lower_bound"] == pytest.approx(certify.lower_bound([*STEPS.reshape(30, 20).sum(1)[:-1], -200], -200))
+    cut = save_steps(dict(reward=STEPS, t=np.arange(600) % 20, done=LAST & (np.arange(600) > 50)))
+    assert "2 of 30 episodes have no end" in run("returns", cut, *words, code=3)["withheld"]
+    total = dict(reward=STEPS.reshape(30, 20).cumsum(1).ravel(), done=LAST)
+    assert "as a total does" in run("returns", save_steps(total), *words, code=3)["withheld"]
     twice = dict(reward=np.tile(STEPS, 2), episode=np.tile(np.arange(600) // 20, 2))
     assert "others came between" in run.refusal("returns", save_steps(twice), *words)
     doubled = dict(reward=STEPS.repeat(2), episode=np.arange(1200) // 40, step=np.arange(1200) // 2 % 20)
@@ -184,3 +193,39 @@ def test_a_column_that_is_not_used_may_have_any_type(run):
 
 def test_one_endless_line_is_refused(run):
     assert "limit of 4 MB" in run.refusal("returns", write(gzip.compress(b"1," * 5_000_000, 1)))
+
+
+@pytest.mark.parametrize(
+    "name, values, answer, mean",
+    [
+        ("survived", [1, 2, 1, 1], "--outcome-values 1=1 2=0", 0.75),
+        ("survived", ["Alive", "dead", "alive", "alive"], "--outcome-values alive=1 Dead=0", 0.75),
+        ("return", [0, 1, 9, 1], "--outcome-values 9=missing --count-missing-against", 0.5),
+        ("return", [0, 100, 999, 1], "--return-max 999", 275),
+        ("return", [0, 1, None, 1], "--count-missing-against", 0.5),
+    ],
+)
+def test_codes_and_gaps_in_the_outcome_are_asked_about(run, name, values, answer, mean):
+    column = np.array(values * 50, object)[np.random.default_rng(0).permutation(200)]
+    words = "returns", save_steps({"episode": range(200), name: column}), "--column", name, "--return-min", 0
+    assert answer.split()[0] in run.refusal(*words)
+    assert run(*words, *answer.split(), "--assume-independent")["mean_return"] == pytest.approx(mean)
+
+
+def test_columns_of_lengths_and_counts_must_agree_with_the_claim(run):
+    assert "longer than --horizon 50" in run.refusal(*returns(l=np.arange(240) % 60), "--horizon", 50)
+    assert "how many episodes a row stands for" in run.refusal(*returns(count=np.arange(240) % 60))
+
+
+def test_a_workbook_with_hidden_rows_is_refused(run):
+    book = openpyxl.Workbook()
+    for cell in "return", *VALUES:
+        book.active.append([cell])
+    book.active.row_dimensions[7].hidden = True
+    book.save("data.xlsx")
+    assert "hidden or filtered" in run.refusal("returns", "data.xlsx", *ASK)
+
+
+def test_a_table_with_spaces_between_its_cells_is_read(run):
+    path = write('"episode" "return"\n' + "".join(f"{i} {x}\n" for i, x in enumerate(VALUES)))
+    assert run("returns", path, *ASK)["lower_bound"] == certify.lower_bound(VALUES, 0)

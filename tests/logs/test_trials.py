@@ -1,0 +1,110 @@
+"""Randomised trials as they are published: no probabilities, words for outcomes, and patients who were lost."""
+
+import sys
+
+import numpy as np
+import pandas as pd
+import pyreadstat
+import pytest
+import scipy.stats
+from certify_helpers import result_of, run_fixture, save_steps  # noqa: F401
+
+import certify
+
+WORDS = "--action-column", "arm", "--reward-column", "survived", "--return-min", 0, "--return-max", 1
+
+
+def trial(count=600, share=0.5, effect=0.3, seed=0):
+    rng = np.random.default_rng(seed)
+    drug = rng.random(count) < share
+    survived = rng.random(count) < 0.5 + effect * drug
+    arm = np.where(drug, "Drug", "placebo")
+    return pd.DataFrame(dict(age=rng.normal(60, 10, count).round(), arm=arm, survived=np.where(survived, "Y", "N")))
+
+
+def improve(frame, folder="run"):
+    return "improve", frame if isinstance(frame, str) else save_steps(frame), "--run-dir", folder, *WORDS
+
+
+def test_a_trial_needs_only_its_allocation_and_compares_its_arms_on_all_patients(run):
+    frame = trial()
+    assert "--randomized" in run.refusal(*improve(frame))
+    found = run(*improve(frame), "--randomized")
+    assert found["verdict"] == "PASS" and certify.load_policy("run")(0, {}) == "Drug"
+    assert "in the ratio 1:1, by chance alone or in blocks" in found["statement"]
+    (no_drug, drug), (no_control, control) = pd.crosstab(frame.arm, frame.survived).to_numpy()
+    least = scipy.stats.beta.ppf(0.025, drug, no_drug + 1) - scipy.stats.beta.ppf(0.975, control + 1, no_control)
+    (arms,) = found["comparisons"]
+    assert (arms["action"], arms["against"], arms["verdict"]) == ("Drug", "placebo", "PASS")
+    assert arms["lower_bound"] == pytest.approx(least, abs=1e-6)
+    assert arms["estimate"] == pytest.approx(drug / (drug + no_drug) - control / (control + no_control))
+    (other,) = run(*improve(frame, "b"), "--randomized", "--compare-with", "drug")["comparisons"]
+    assert (other["action"], other["verdict"], other["estimate"]) == ("placebo", "NOT SHOWN", -arms["estimate"])
+
+
+def test_arms_whose_counts_speak_against_the_allocation_withhold_the_bounds(run):
+    frame = trial(share=2 / 3)
+    wrong = run(*improve(frame), "--randomized", code=3)
+    assert "ratio 1:1 does not explain" in wrong["withheld"] and wrong["comparisons"] is None
+    stated = run(*improve(frame, "a")[:-2], "--randomized", "drug=2", "Placebo=1")
+    recorded = frame.assign(behavior_prob=np.where(frame.arm == "Drug", 2 / 3, 1 / 3))
+    assert stated["overlap"]["largest_weight"] == pytest.approx(1.5) and stated["lower_bound"] > 0.6
+    assert "not the chance that --randomized gives" in run.refusal(*improve(recorded, "b"), "--randomized")
+
+
+@pytest.mark.parametrize("words", ["drug=2", "drug=2 drug=1", "drug=2 pill=1", "drug=0 placebo=1", "2 1"])
+def test_an_allocation_that_is_not_one_is_refused(run, words):
+    assert "--randomized" in run.refusal(*improve(trial()), "--randomized", *words.split())
+
+
+def test_a_lost_patient_counts_against_each_claim(run):
+    """The drug does nothing, and most who did well without it were lost. The worst for all would pass it."""
+    frame = trial(1_000, effect=0)
+    lost = (frame.arm == "placebo") & (frame.survived == "Y") & (np.arange(1_000) % 4 > 0)
+    frame["survived"] = frame["survived"].mask(lost)
+    assert "--count-missing-against" in run.refusal(*improve(frame), "--randomized")
+    found = run(*improve(frame), "--randomized", "--count-missing-against", code=3)
+    whole = run(*improve(trial(1_000, effect=0), "whole"), "--randomized", code=3)
+    assert found["comparisons"][0]["lower_bound"] == whole["comparisons"][0]["lower_bound"] < 0
+    assert abs(found["improvement"]["estimate"]) < 0.05 and f"{lost.sum()} missing outcomes" in found["statement"]
+    assert run(*improve(frame.fillna("N"), "worst"), "--randomized")["verdict"] == "PASS"
+
+
+def test_the_treatment_received_is_told_from_the_arm_that_was_drawn(run):
+    frame = trial(800)
+    frame["randomised_to"] = frame.arm
+    frame.loc[(frame.survived == "N") & (np.arange(800) % 3 == 0), "arm"] = "placebo"
+    assert "'randomised_to'" in run(*improve(frame), "--randomized", code=3)["withheld"]
+
+
+@pytest.mark.parametrize("name", ["sofa", "patient"])
+def test_equal_chances_that_another_column_refutes_withhold_the_bounds(run, name):
+    frame = trial().sort_values("arm").assign(behavior_prob=0.5, state=0)
+    frame[name] = np.arange(600) + (name == "sofa") * np.random.default_rng(0).normal(0, 60, 600)
+    assert f"at some values of '{name}'" in run(*improve(frame), code=3)["withheld"]
+    assert run(*improve(frame, "b"), "--assume-recorded-probs")["verdict"] == "PASS"
+
+
+@pytest.mark.parametrize("writer", ["write_dta", "write_sav", "write_xport"])
+def test_a_statistics_package_gives_the_result_of_a_csv_by_its_labels_and_not_its_codes(run, writer):
+    frame, labels = trial(), {"arm": {1: "placebo", 2: "Drug"}, "survived": {1: "Yes", 2: "No"}}
+    coded = frame.assign(arm=1 + (frame.arm == "Drug"), survived=1 + (frame.survived == "N"))
+    if writer == "write_xport":  # which has no labels
+        pyreadstat.write_xport(frame, "data")
+    else:
+        getattr(pyreadstat, writer)(coded, "data", variable_value_labels=labels)
+    found, plain = (run(*improve(source, name), "--randomized") for source, name in (("data", "a"), (frame, "b")))
+    assert found["comparisons"] == plain["comparisons"] and found["lower_bound"] == plain["lower_bound"]
+
+
+def test_a_reader_that_is_not_installed_is_named_with_its_command(run, monkeypatch):
+    trial().to_stata("trial.dta", version=114)
+    monkeypatch.setitem(sys.modules, "pyreadstat", None)
+    assert "pip install pyreadstat" in run.refusal(*improve("trial.dta"), "--randomized")
+
+
+@pytest.mark.slow
+def test_a_feature_that_two_patients_have_does_no_harm(run):
+    for seed in range(3):
+        frame = trial(seed=seed).assign(rare=np.where(np.arange(600) % 300 == seed, np.arange(600), np.nan))
+        assert run(*improve(frame, f"run{seed}"), "--randomized", "--features", "age", "rare")["verdict"] == "PASS"

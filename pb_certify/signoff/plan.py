@@ -5,6 +5,7 @@ import difflib
 import hashlib
 import json
 import math
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -13,6 +14,9 @@ from pb_certify.certificate.doubts import OF_SIMULATORS
 from pb_certify.errors import refuse
 
 MOST_CHECKS, MOST_PLAN_BYTES, MOST_COUNTED = 1_000, 10**6, 10**7
+DEEP_KEY = re.compile(
+    r"""(\.[ \t]*+([\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}"""
+)  # tomllib is quadratic in it
 PLAN_KEYS: dict[str, type] = dict(
     title=str, policy=str, env_id=str, env_kwargs=dict, max_episode_steps=int, delta=float, max_episodes=int, seed=int,
     onnx_actions=str, onnx_keys=list, conditions=dict, require=list,
@@ -272,7 +276,9 @@ def read_plan(path: Path) -> Plan:
         if path.stat().st_size > MOST_PLAN_BYTES:
             refuse(f"{path} is over 1 MB, which is too large for a plan.")
         data = path.read_bytes()
-        content = tomllib.loads(data.decode("utf-8-sig"))
+        if DEEP_KEY.search(text := data.decode("utf-8-sig")):
+            raise ValueError("a dotted key has more than 16 parts")
+        written = as_json(content := tomllib.loads(text))
     except OSError as error:
         refuse(f"can't read the plan {path}: {error.strerror}.")
     except UnicodeDecodeError:
@@ -284,7 +290,7 @@ def read_plan(path: Path) -> Plan:
     settings["assumed"] = tuple(key for key in OF_SIMULATORS if content.get(key))
     needs = [read_requirement(table, i, path.name) for i, table in enumerate(content.get("require", []), 1)]
     conditions = content.get("conditions") or {"default": {}}
-    plan = Plan(path.absolute(), as_json(content), hashlib.sha256(data).hexdigest(), needs, conditions, **settings)
+    plan = Plan(path.absolute(), written, hashlib.sha256(data).hexdigest(), needs, conditions, **settings)
     check_whole_plan(plan)
     return plan
 

@@ -46,8 +46,7 @@ class Plant(gym.Env):
         info[self.key] = {"nan": np.nan, "text": "1", "wears": self.worn}.get(self.now, info[self.key])
         if self.now == "sparse" and not info[self.key]:
             del info[self.key]
-        result = np.float32([self.t / 3]), reward, self.t == 3 and self.now != "endless", False, info
-        return (*result[:2], 0.0, *result[2:]) if self.now == "six" else result
+        return np.float32([self.t / 3]), reward, self.t == 3 and self.now != "endless", False, info
 
 
 gym.register("Plant-v0", Plant, max_episode_steps=5, disable_env_checker=True)

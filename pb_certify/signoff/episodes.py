@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import re
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator
@@ -22,10 +21,6 @@ from pb_certify.sim.simulator import Horizon
 from pb_certify.sim.trials import Transcript
 from pb_certify.sim.workers import Job, Workers, like_a_worker
 
-SIX_VALUES = (
-    "the environment's step returns six values, as Safety-Gymnasium's does. Register it inside "
-    "safety_gymnasium.wrappers.SafetyGymnasium2Gymnasium, which puts the cost in info"
-)
 Outcomes = dict[str | None, Outcome | str]  # by baseline, and None for the policy; text says how an episode failed
 
 
@@ -122,8 +117,6 @@ class Course:
 def fault_text(error: BaseException) -> str:
     if isinstance(error, RunError):
         return str(error)
-    if re.search(r"too many values to unpack \(expected 5|number of elements returned: 6", str(error)):
-        return SIX_VALUES
     place = traceback.extract_tb(error.__traceback__)[-1]
     return f"the environment raised {type(error).__name__} in line {place.lineno} of {place.filename}: {error}"
 

@@ -7,12 +7,13 @@ import importlib
 import io
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
-from pb_certify.errors import refuse
+from pb_certify.errors import RunError, refuse
 from pb_certify.policies.spaces import has_mask
 from pb_certify.policies.user_code import look_here_first
 
@@ -58,13 +59,40 @@ def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
         if "mujoco" in sys.modules or any("envs.mujoco" in str(spec.entry_point) for spec in specs.values()):
             mujoco = importlib.import_module("mujoco")  # without a handler, it leaves a MUJOCO_LOG.TXT in this folder
             mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or warnings.warn)
-        return gym.make(name, **env_kwargs | overrides)
+        return with_five_values(gym.make(name, **env_kwargs | overrides))
 
     return make_env
 
 
+class FiveValues(gym.Wrapper):
+    """Where a step has a cost after its reward, as in Safety-Gymnasium, this moves it to info["cost"]."""
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        values: Any = self.env.step(action)
+        if len(values) == 5:
+            return values
+        flags = [np.asarray(flag).dtype == bool for flag in values[3:-1]]
+        if flags != [True, True] or not isinstance(values[-1], Mapping):
+            given = ", ".join(type(value).__name__ for value in values)
+            wanted = "(obs, reward, terminated, truncated, info), or those with a cost after the reward"
+            raise RunError(f"the environment's step must return {wanted}, and not ({given})")
+        obs, reward, cost, terminated, truncated, info = values
+        if "cost" in info and not np.allclose(info["cost"], cost, rtol=1e-6, atol=0, equal_nan=True):
+            raise RunError(f"a step gave a cost of {cost}, and {info['cost']} for info['cost']: rename the second")
+        return obs, reward, terminated, truncated, {**info, "cost": cost}
+
+
+def with_five_values(env: gym.Env) -> gym.Env:
+    """The wrappers of gym.make that read a step need five values too. The user's own get what they got before."""
+    for layer in wrappers(env):
+        if type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.PassiveEnvChecker):
+            layer.env = FiveValues(layer.env)
+    return env if type(env) is gym.wrappers.TimeLimit else FiveValues(env)
+
+
 def wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+    """From the outside in, without FiveValues."""
+    return [env] * (type(env) is not FiveValues) + wrappers(env.env) if isinstance(env, gym.Wrapper) else []
 
 
 def wrapper_names(env: gym.Env) -> list[str]:

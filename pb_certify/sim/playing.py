@@ -37,7 +37,7 @@ def one_number(value: Any, key: str | None = None) -> float:
         number = value.item() if isinstance(value, np.ndarray | np.generic) else value
         if not (np.ma.is_masked(value) or isinstance(number, str | bytes)) and math.isfinite(number := float(number)):
             return number
-    shown = "a masked value" if np.ma.is_masked(value) else f"{value!r:.80}"
+    shown = "a masked value" if np.ma.is_masked(value) else " ".join(f"{value!r:.80}".split())
     what = f"a reward of {shown}" if key is None else f"{shown} for {key!r}"
     raise RunError(f"the environment gave {what}, where one finite number is needed")
 

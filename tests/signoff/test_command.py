@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import gymnasium as gym
@@ -125,8 +126,6 @@ def test_a_requirement_out_of_reach_is_said_at_the_start_and_a_longer_run_carrie
         (SAFE, {"conditions": {"calm": {}, "odd": {"fault": "raises"}}}, ["condition 'odd'", "the pump is gone"]),
         (SAFE, {"env_kwargs": {"fault": "nan"}}, ["nan for 'cost'"]),
         (SAFE, {"env_kwargs": {"fault": "text"}}, ["'1' for 'cost'"]),
-        (SAFE, {"env_kwargs": {"fault": "six"}}, ["SafetyGymnasium2Gymnasium"]),
-        (SAFE, {"env_kwargs": {"fault": "six"}, "env_id": "signoff_world:Unlimited-v0"}, ["SafetyGymnasium2"]),
         (SAFE, {"env_kwargs": {"fault": "wears"}}, ["by the environment"]),
         (SAFE, {"env_kwargs": {"fault": "endless"}, "env_id": "signoff_world:Unlimited-v0"}, ["max_episode_steps"]),
     ],
@@ -144,6 +143,25 @@ def test_plans_that_are_no_plans_are_refused(capfd):
         Path("plan.toml").write_bytes(content)
         assert words in refusal(capfd, "plan.toml", "--out-dir", "out")
     assert "can't read the plan" in refusal(capfd, "none.toml", "--out-dir", "out")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a." * 5_000 + "a = 1",
+        "[" + '\'a\' . "b\\"".' * 2_000 + "a]",
+        "a = " + "{a.b.c.d.e.f.g.h = " * 200 + "1" + "}" * 200,
+    ],
+    ids=["key", "quoted header", "tables"],
+)
+def test_a_plan_that_is_nested_without_end_is_refused_in_little_memory(text, capfd):
+    Path("plan.toml").write_text(text)
+    tracemalloc.start()
+    try:
+        assert "not valid TOML" in refusal(capfd, "plan.toml", "--out-dir", "out")
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_earlier_signoff_is_never_overwritten(capfd):

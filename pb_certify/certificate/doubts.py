@@ -5,6 +5,7 @@ Each has one flag, or key of a plan, that settles it.
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -36,7 +37,8 @@ Spelling = Callable[[str, Any], str]
 
 
 def as_flag(key: str, value: Any) -> str:
-    return flag(key) if value is True else f"{flag(key)} {value}"
+    words = shlex.join(value) if isinstance(value, tuple) else value
+    return flag(key) if value is True else f"{flag(key)} {words}"
 
 
 def as_plan_line(key: str, value: Any) -> str:

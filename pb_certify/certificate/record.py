@@ -62,6 +62,8 @@ class Certificate:
     exported_from: str | None = None
     onnx_actions: str | None = None
     onnx_keys: list[str] | None = None
+    onnx_inputs: list[str] | None = None
+    onnx_output: str | None = None
 
     # From a file
     read: str | None = None

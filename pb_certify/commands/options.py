@@ -58,10 +58,14 @@ class Args(Options):
     """policy: give a bound although the policy played actions that the mask forbids; the statement says so"""
     assume_floor: bool = False
     """policy: keep the floor although training, under other conditions, went below it; the statement says so"""
-    onnx_actions: Literal["env", "unit"] | None = None
-    """policy: whether another library's ONNX graph gives the environment's actions, or ones from -1 to 1"""
+    onnx_actions: Literal["env", "clip", "unit"] | None = None
+    """policy: whether another library's ONNX graph gives the environment's actions, ones to clip, or -1 to 1"""
     onnx_keys: tuple[str, ...] = ()
     """policy: the order in which another library's ONNX graph takes the parts of a Dict observation"""
+    onnx_inputs: tuple[str, ...] = ()
+    """policy: what that graph's inputs are fed, each as INPUT=SOURCE, where their names leave it open"""
+    onnx_output: str | None = None
+    """policy: which of that graph's outputs is the action, where that is open"""
     skip_empty: bool = False
     """returns: skip rows with no return, where those are not episodes, as in an export of several metrics"""
     report: str | None = None
@@ -71,7 +75,7 @@ class Args(Options):
 # The subjects that a setting is for, unless it is for all three.
 SETTINGS_FOR = {
     "policy": "env_id env_kwargs max_episode_steps episodes workers allow_forbidden_actions assume_floor "
-    "onnx_actions onnx_keys",
+    "onnx_actions onnx_keys onnx_inputs onnx_output",
     "policy or returns": "one_scenario",
     "returns": "column skip_empty assume_one_policy",
     "returns or logs": "horizon decimal encoding sheet rows end_column group_column better return_max assume_complete "

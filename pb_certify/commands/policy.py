@@ -21,7 +21,7 @@ from pb_certify.certificate.doubts import (
 from pb_certify.certificate.record import Certificate, blank_certificate
 from pb_certify.certificate.verdict import add_bounds, conclude
 from pb_certify.commands.options import Args
-from pb_certify.errors import BadInput, RunError, refuse, require_memory, tell
+from pb_certify.errors import BadInput, RunError, flag, refuse, require_memory, tell
 from pb_certify.policies import PolicyFault
 from pb_certify.policies.candidates import find_policy
 from pb_certify.sim.environments import published_reward_min, wrapper_names
@@ -32,7 +32,6 @@ from pb_certify.sim.simulator import (
     choose_simulator,
     doubts_from_training,
     open_env,
-    questions_about,
 )
 from pb_certify.sim.trials import ONE_SCENARIO
 
@@ -47,14 +46,15 @@ def read_kwargs(given: Any) -> dict[str, Any]:
 
 
 def certify_policy(args: Args) -> Certificate:
-    candidate = find_policy(args.source, args.onnx_actions, args.onnx_keys)
+    onnx = {key: value for key, value in vars(args).items() if key.startswith("onnx_") and value}
+    candidate = find_policy(args.source, **onnx)
     saved, assumed = candidate.saved, [key for key in OF_SIMULATORS if getattr(args, key, False)]
     if not (args.env_id or "env_id" in saved):
         refuse(f"{args.source} names no environment, so it needs --env-id.")
-    if (args.onnx_actions == "unit" or args.onnx_keys) and not candidate.is_foreign_graph:
-        refuse("--onnx-actions and --onnx-keys are for another library's .onnx file: leave them out.")
+    if onnx not in ({}, {"onnx_actions": "env"}) and not candidate.is_foreign_graph:
+        refuse(f"only another library's .onnx file needs {' or '.join(map(flag, onnx))}: leave that out.")
     simulator = choose_simulator(saved, args.env_id, read_kwargs(args.env_kwargs), args.max_episode_steps)
-    env, make_env = open_env(simulator, masks=not saved or saved.get("mask_source") == "method")
+    env, make_env = open_env(simulator, masks="action_space" not in saved or saved.get("mask_source") == "method")
     horizon, differences = simulator.horizon(env), check_fit(candidate, env, bool(args.env_id))
     if horizon.source == "default":
         tell("note: the environment has no TimeLimit, so it gets 1,000 steps; --max-episode-steps sets another.")
@@ -76,7 +76,8 @@ def certify_policy(args: Args) -> Certificate:
 
     judging, declared = args.threshold is not None, certificate.floor_source == "declared"
     doubts = doubts_from_training(saved, vars(certificate), certificate.floor or 0) if declared else []
-    unsettled: list[Question | Doubt] = [*questions_about(candidate, env), *horizon.questions() * judging, *doubts]
+    unsettled: list[Question | Doubt] = [*candidate.questions_in(env), *horizon.questions() * judging]
+    unsettled += doubts + candidate.doubts_in(env)
     texts = [each.text(as_flag) for each in unsettled if each.key not in assumed]
     refuse_open(texts + [f"--threshold needs a floor: {FLOOR_FLAGS}."] * (judging and certificate.floor is None))
 

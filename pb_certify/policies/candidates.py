@@ -4,15 +4,16 @@ import dataclasses
 import os
 import re
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from pb_certify.certificate.doubts import Doubt, Question
 from pb_certify.errors import refuse
 from pb_certify.files import file_sha256
 from pb_certify.policies import Policy
+from pb_certify.policies.onnx_wiring import Declared
 from pb_certify.policies.saved import read_policy
 from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
 from pb_certify.policies.user_code import checked, import_function
@@ -37,8 +38,15 @@ class Candidate:
         if self.policy is None:
             return checked(self.name, env.action_space)
         if hasattr(self.policy, "acting_in"):
-            return checked(self.policy.name, env.action_space, self.policy.acting_in(env))
+            return self.policy.acting_in(env)
         return self.policy
+
+    def questions_in(self, env: gym.Env) -> list[Question]:
+        return self.policy.questions_in(env) if self.is_foreign_graph else []
+
+    def doubts_in(self, env: gym.Env) -> list[Doubt]:
+        """What shows, before any episode, that a seed will not repeat."""
+        return self.policy.doubts_in(env) if self.is_foreign_graph else []
 
     def terms_in(self, env: gym.Env) -> tuple[list[str], dict[str, Any]]:
         """What must be as true in use as it is here: as sentences, and as keys for the record."""
@@ -59,12 +67,14 @@ class Candidate:
         return {"policy_path": str(path.resolve()), "policy_sha256": sha, **trained, **others}
 
 
-def find_policy(name: str, onnx_actions: str | None = None, onnx_keys: Sequence[str] = ()) -> Candidate:
-    """A run folder, a .pt or .onnx file, or module:function. The two settings are for another library's graph."""
+def find_policy(name: str, **onnx: Any) -> Candidate:
+    """A run folder, a .pt or .onnx file, or module:function. onnx_actions and the like are for others' graphs."""
+    declared = Declared(**{key.removeprefix("onnx_"): value for key, value in onnx.items()})
     if name.lower().endswith(".onnx") and (os.path.isfile(name) or ":" not in name):
-        from pb_certify.policies.onnx_file import read_onnx  # only these files wait for onnxruntime
+        from pb_certify.policies.onnx_policy import OnnxPolicy  # only these files wait for onnxruntime
 
-        return Candidate(name, *read_onnx(Path(name), onnx_actions, onnx_keys))
+        graph = OnnxPolicy(Path(name), declared)
+        return Candidate(name, graph, graph.saved)
     if os.path.exists(name) or ":" not in name:
         policy, saved = read_policy(name)
         if isinstance(policy, DeferringPolicy):  # a simulator has no logging policy

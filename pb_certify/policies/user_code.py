@@ -68,7 +68,7 @@ def plainly_inside(space: gym.Space) -> Callable[[Any], bool]:
     return inside
 
 
-def checked(name: str, space: gym.Space, function: Any = None) -> Policy:
+def checked(name: str, space: gym.Space, function: Any = None, cure: str = "") -> Policy:
     """The user's function, object or class, with its faults told apart from the environment's: their messages start
     "the policy". Its `reset`, if it has one, is passed on."""
 
@@ -95,7 +95,7 @@ def checked(name: str, space: gym.Space, function: Any = None) -> Policy:
         with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
             if space.contains(action := as_action(given, space)):
                 return action
-        hint = "; return the action alone" if isinstance(given, tuple) else ""
+        hint = "; return the action alone" if isinstance(given, tuple) else cure
         raise PolicyFault(f"the policy {name} returned {given!r:.200}, which is not an action of {space}{hint}")
 
     function, inside = function or import_function(name), plainly_inside(space)

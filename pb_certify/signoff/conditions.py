@@ -27,7 +27,6 @@ from pb_certify.sim.simulator import (
     check_fit,
     choose_simulator,
     doubts_from_training,
-    questions_about,
     trained_alike,
 )
 from pb_certify.sim.trials import ONE_SCENARIO, check_independence
@@ -82,7 +81,7 @@ def find_players(plan: Plan) -> Players:
     for baseline, place in places.items():
         name = baseline or plan.policy or plan.reject(place, 'name the one to test, as policy = "runs/mine".')
         with blaming(plan, place):
-            candidate = find_policy(name, plan.onnx_actions, plan.onnx_keys)
+            candidate = find_policy(name, **plan.onnx_settings(baseline))
         if baseline is None and not (plan.env_id or "env_id" in candidate.saved):
             plan.reject("env_id", f'name the environment to run {name} in, as env_id = "module:Name-v0".')
         players[baseline] = Player(place, candidate, dict(policy=name) | candidate.origin())
@@ -138,7 +137,8 @@ class Condition:
             terms, reading = candidate.terms_in(env)
         self.terms += terms
         player.origin |= reading
-        self.unsettled += [asked(plan, TOP, question) for question in questions_about(candidate, env)]
+        place = TOP if player.place == "policy" else player.place.removeprefix("baseline of ")
+        self.unsettled += [asked(plan, place, question) for question in candidate.questions_in(env)]
 
     def is_just_like(self, other: "Condition") -> bool:
         """Whether other arguments changed nothing, in the trials or in any episode that both have played."""
@@ -173,7 +173,8 @@ def try_player(
     """Note in the condition what is open, and void the checks that these episodes already speak against."""
     course, saved = condition.course, candidate.saved
     trial = functools.partial(course.trial, candidate=candidate)
-    doubts, condition.references[baseline] = check_independence(workers, condition.make_env, trial)
+    known = candidate.doubts_in(workers.env)
+    doubts, condition.references[baseline] = check_independence(workers, condition.make_env, trial, known)
     trials = play_trials(plan, course, candidate, workers.env, set() if baseline else set(course.measures))
     if baseline is None:
         condition.trials, condition.one_scenario = trials, ONE_SCENARIO in doubts

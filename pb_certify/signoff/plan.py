@@ -17,16 +17,17 @@ MOST_CHECKS, MOST_PLAN_BYTES, MOST_COUNTED = 1_000, 10**6, 10**7
 DEEP_KEY = re.compile(
     r"""(\.[ \t]*+([\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){16}"""
 )  # tomllib is quadratic in it
+ONNX_KEYS: dict[str, type] = dict(onnx_actions=str, onnx_keys=list, onnx_inputs=list, onnx_output=str)
 PLAN_KEYS: dict[str, type] = dict(
     title=str, policy=str, env_id=str, env_kwargs=dict, max_episode_steps=int, delta=float, max_episodes=int, seed=int,
-    onnx_actions=str, onnx_keys=list, conditions=dict, require=list,
+    **ONNX_KEYS, conditions=dict, require=list,
 ) | dict.fromkeys(OF_SIMULATORS, bool)  # fmt: skip
 COMMON_KEYS: dict[str, type] = dict(name=str, kind=str, of=str, over=str, missing=float)
 RANGE_KEYS: dict[str, type] = dict(min=float, max=float, clip=bool)
 KEYS_OF_KIND: dict[str, dict[str, type]] = {
     "rate": COMMON_KEYS | dict(at_least=float, at_most=float, above=float, below=float, strict=bool),
     "mean": COMMON_KEYS | dict(at_least=float, at_most=float) | RANGE_KEYS,
-    "beats": COMMON_KEYS | dict(baseline=str, margin=float, lower_is_better=bool) | RANGE_KEYS,
+    "beats": COMMON_KEYS | dict(baseline=str, margin=float, lower_is_better=bool) | RANGE_KEYS | ONNX_KEYS,
 }
 OVER = {"sum": "total", "mean": "step-averaged", "min": "lowest", "max": "highest", "last": "final"}  # and in words
 TYPE_NAMES = {
@@ -147,13 +148,19 @@ class Plan:
     delta: float = 0.05
     max_episodes: int = 5_000
     seed: int = 1
-    onnx_actions: str | None = None
-    onnx_keys: list[str] = dataclasses.field(default_factory=list)
     assumed: tuple[str, ...] = ()  # those of OF_SIMULATORS that it sets
 
     @property
     def measures(self) -> list[Measure]:
         return list(dict.fromkeys([Measure("return"), *(need.measure for need in self.requirements)]))
+
+    def onnx_settings(self, baseline: str | None) -> dict[str, Any]:
+        """Those at the top, and for a baseline those of its requirements on top of them."""
+        tables = [table for table in self.content["require"] if baseline and table.get("baseline") == baseline]
+        own = {key: table[key] for table in tables for key in ONNX_KEYS if key in table}
+        if any(table.get(key, value) != value for table in tables for key, value in own.items()):
+            refuse(f"two requirements differ in how they read {baseline}: give them the same onnx keys.")
+        return {key: self.content[key] for key in ONNX_KEYS if key in self.content} | own
 
     def reject(self, place: str, problem: str) -> NoReturn:
         refuse(f"{self.path.name}, {place}: {problem}")
@@ -176,7 +183,7 @@ def check_keys(table: dict[str, Any], types: dict[str, type], place: str) -> Non
         else:
             fits = type(value) is types[key] and (types[key] is not str or is_one_line(str(value)))
         if not fits:
-            wanted = KEYS_TYPE if key == "onnx_keys" else TYPE_NAMES[types[key]]
+            wanted = KEYS_TYPE if key in ("onnx_keys", "onnx_inputs") else TYPE_NAMES[types[key]]
             refuse(f"{place}: {key} must be {wanted}, not {value!r:.80}.")
 
 
@@ -233,7 +240,7 @@ def read_requirement(table: Any, number: int, file: str) -> Requirement:
     check_keys(table, KEYS_OF_KIND[kind], f"{file}, {place}")
     if kind == "rate" and table.get("of") == "is_success" and "below" not in table:
         table = {"above": 0} | table
-    need = Requirement(place=place, **table)
+    need = Requirement(place=place, **{key: value for key, value in table.items() if key not in ONNX_KEYS})
     if problem := missing_from(kind, table) or contradiction_in(need):
         refuse(f"{file}, {place}: {problem}.")
     short = {"rate": f"{need.of} rate {need.target}", "mean": f"mean {need.of} {need.target}"}
@@ -248,8 +255,6 @@ def check_whole_plan(plan: Plan) -> None:
         "max_episodes": (plan.max_episodes >= 1, "1 or more"),
         "max_episode_steps": (plan.max_episode_steps is None or plan.max_episode_steps >= 1, "1 or more"),
         "seed": (plan.seed >= 0, "0 or more"),
-        "onnx_actions": (plan.onnx_actions in (None, "env", "unit"), '"env" or "unit"'),
-        "onnx_keys": (all(isinstance(key, str) for key in plan.onnx_keys), KEYS_TYPE),
     }
     for key, (holds, wanted) in ranges.items():
         if not holds:
@@ -286,7 +291,8 @@ def read_plan(path: Path) -> Plan:
     except (ValueError, RecursionError) as error:
         refuse(f"{path} is not valid TOML: {error}.")
     check_keys(content, PLAN_KEYS, path.name)
-    settings = {key: value for key, value in content.items() if key not in ("require", "conditions", *OF_SIMULATORS)}
+    apart = "require", "conditions", *OF_SIMULATORS, *ONNX_KEYS
+    settings = {key: value for key, value in content.items() if key not in apart}
     settings["assumed"] = tuple(key for key in OF_SIMULATORS if content.get(key))
     needs = [read_requirement(table, i, path.name) for i, table in enumerate(content.get("require", []), 1)]
     conditions = content.get("conditions") or {"default": {}}

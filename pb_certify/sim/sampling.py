@@ -41,7 +41,7 @@ def gather_episodes(
     course: dict[str, Any] = dict(candidate=candidate, seed=seed, horizon=horizon)
     with contextlib.closing(start_workers(processes, make_env, env)) as workers, watching_for_hangs():
         trial = functools.partial(play_trial, **course)
-        doubts, reference = check_independence(workers, make_env, trial)
+        doubts, reference = check_independence(workers, make_env, trial, candidate.doubts_in(env))
         outcomes = np.concatenate(workers.play_all(functools.partial(play_outcomes, **course), count))
         doubts += drift_since(workers, trial, reference)
     if outcomes["return"].min() < outcomes["return"].max():

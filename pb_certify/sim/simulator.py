@@ -151,17 +151,6 @@ def check_fit(candidate: Candidate, env: gym.Env, env_named: bool) -> list[str]:
     return [difference]
 
 
-def questions_about(candidate: Candidate, env: gym.Env) -> list[Question]:
-    if not (candidate.is_foreign_graph and candidate.policy.needs_units(env.action_space)):
-        return []
-    problem = f"{candidate.name} is another library's graph, and does not say how it meets {env.action_space}"
-    answers = {
-        "env": "it gives the environment's actions",
-        "unit": "it gives -1 to 1, to be stretched over that range, as Stable-Baselines3's SAC and TD3 do",
-    }
-    return [Question("onnx_actions", problem, answers)]
-
-
 def trained_alike(saved: dict[str, Any], tested: dict[str, Any]) -> bool:
     """Whether a training episode could just as well have happened in the environment that is tested."""
     then, now = (

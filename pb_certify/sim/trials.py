@@ -77,12 +77,18 @@ def share_a_world(env: gym.Env, other: gym.Env, trial: Trial) -> bool:
         return trial(Disturbed(env), 0) != trial(env, 0) == trial(env, 0)
 
 
-def check_independence(workers: Workers, make_env: EnvFn, trial: Trial) -> tuple[list[Doubt], bytes | None]:
+def check_independence(
+    workers: Workers, make_env: EnvFn, trial: Trial, known: list[Doubt]
+) -> tuple[list[Doubt], bytes | None]:
     """Play a few seeds twice, then in other copies of the environment. Returns the doubts, and the first trial's
     transcript if it repeats. Call it before any other episode: state that is carried over may soon settle.
 
     Where episodes do not repeat, each worker might replay the same draws, so all are played in one copy from now on.
+    `known` are doubts that say so already.
     """
+    if known:
+        workers.play_alone()
+        return known, None
     env, played = workers.env, list[bytes]()
     with like_a_worker():
         while len(played) < 3 or (len(played) < 20 and sum(map(len, played)) < 16 * 500):  # more, if they are short

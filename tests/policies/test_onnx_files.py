@@ -15,7 +15,7 @@ from odd_worlds import graph
 from signoff_world import EARNS, Plant, sign
 
 import certify
-from pb_certify.policies.onnx_file import read_onnx
+from pb_certify.policies.candidates import find_policy
 
 FEW = "--episodes", 30, "--workers", 0
 FIRST = "(float[N, 2] x) => (float[N, 1] y) <int64[1] i = {0}> { y = Gather<axis = 1>(x, i) }"
@@ -45,7 +45,7 @@ def test_unit_actions_fill_the_box_and_are_never_clipped(run):
 def test_another_librarys_file_is_signed_off():
     path = graph("(float[N, 1] x) => (float[N, 1] y) { y = Cos(x) }")
     record = sign(EARNS, policy=path, onnx_actions="env")
-    assert pickle.loads(pickle.dumps(read_onnx(Path(path))[0])).acting_in(Plant())([0], {}) == 1  # as a worker gets it
+    assert pickle.loads(pickle.dumps(find_policy(path))).acting_in(Plant())([0], {}) == 1  # as a worker gets it
     assert record["policy_sha256"] == hashlib.sha256(Path(path).read_bytes()).hexdigest()
 
 
@@ -86,9 +86,14 @@ def test_weights_in_a_second_file_are_hashed_too(run):
 @pytest.mark.parametrize(
     "text, env_id, words",
     [
-        ("(float[N, 1] x) => (float[N, 1] y, float[N, 1] z) { y = Cos(x)\n z = Cos(x) }", "Plant-v0", "one output"),
-        ("(float[N, 2] x) => (float[N, 2] y) { y = Cos(x) }", "Plant-v0", "takes an input of shape ['any', 2]"),
-        ("(float[N, 1] x) => (float[N, 1] y) { y = Exp(x) }", "Plant-v0", "not an action"),
+        (
+            "(float[N, 1] x) => (float[N, 1] y, float[N, 1] z) { y = Cos(x)\n z = Cos(x) }",
+            "Plant-v0",
+            "--onnx-output z",
+        ),
+        ("(float[N, 2] x) => (float[N, 2] y) { y = Cos(x) }", "Plant-v0", "float32 of shape ['any', 2]"),
+        ("(float[N, T, 1] x) => (float[N, T, 1] y) { y = Cos(x) }", "Plant-v0", "shape ['any', 'any', 1]"),
+        ("(float[N, 1] x) => (float[N, 1] y) { y = Exp(x) }", "Plant-v0", "--onnx-actions clip"),
         ("(float[N, 4] x) => (float[N, 4] y) { y = Cos(x) }", "CartPole-v1", "argmax"),
         ("(float[N, 1] x) => (float[N, 1] y) { y = Nothing(x) }", "Plant-v0", "can't be read as ONNX"),
     ],

@@ -144,6 +144,55 @@ class Dip(Oven):
         return -1.0 if self.luck < self.share else 1.0
 
 
+class Diverging(Oven):
+    """In a tenth of the episodes the state is NaN from the third step on, and so never seems too hot."""
+
+    def look(self):
+        state = np.float32([np.nan if self.luck < 0.1 and self.t > 2 else self.luck])
+        return {"parts": (0, state)} if self.form == "nested" else state
+
+
+class Sharing(Oven):
+    """Hands out its own state, a fault of 1 that each step pays for."""
+
+    def reset(self, **settings):
+        self.fault = np.ones(1)
+        return super().reset(**settings)
+
+    def look(self):
+        return {"fault": self.fault} if self.form == "nested" else self.fault
+
+    def pay(self, action):
+        return self.luck - self.fault[0]
+
+    def report(self, action):
+        return {"fault": self.fault}
+
+
+class Stalling(Oven):
+    """Truncates itself after T steps, but after one in that share of the episodes. It takes any other argument."""
+
+    def __init__(self, T=4, share=0.0, **settings):
+        self.T, self.share, self.draught = T, share, settings.get("draught", 0)
+
+    def step(self, action):
+        self.t += 1
+        return self.look(), 1.0 - self.draught, False, self.t == (1 if self.luck < self.share else self.T), {"cost": 0}
+
+
+def wrapped(form):
+    class Bonus(gym.Wrapper):
+        def step(self, action):
+            obs, reward, *rest = super().step(action)
+            return obs, reward + 1, *rest
+
+    makers = dict(
+        clip=lambda env: gym.wrappers.ClipReward(env, 0, 1), normalize=gym.wrappers.NormalizeReward, bonus=Bonus,
+        skip=lambda env: gym.wrappers.MaxAndSkipObservation(gym.wrappers.TimeLimit(env, 3), 2), plain=gym.Wrapper,
+    )  # fmt: skip
+    return makers[form](gym.wrappers.RecordEpisodeStatistics(Oven()))
+
+
 class Crashing(Oven):
     """Kills its process at its 300th step. As "forks", it first starts another that outlives it."""
 
@@ -185,6 +234,9 @@ class Large(Oven):
 for world in Oven, RareLoaf, *Oven.__subclasses__():
     gym.register(f"{world.__name__}-v0", world, max_episode_steps=world.steps, disable_env_checker=True)
 gym.register("Ageless-v0", Ageing, disable_env_checker=True)
+gym.register("Untimed-v0", Stalling, disable_env_checker=True)
+gym.register("Wrapped-v0", wrapped, disable_env_checker=True)
+gym.register("Handing-v0", lambda **settings: Oven(np.full(1, **settings)), disable_env_checker=True)
 
 
 def off(obs, info):
@@ -193,6 +245,12 @@ def off(obs, info):
 
 def medium(obs, info):
     return np.float32([0.5])
+
+
+def meddling(obs, info):
+    for array in obs["fault"] if isinstance(obs, dict) else obs, info["fault"]:
+        array -= 1
+    return np.float32([0])
 
 
 def one(obs, info):

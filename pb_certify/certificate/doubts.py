@@ -23,6 +23,10 @@ OF_SIMULATORS = {
     "allow_forbidden_actions": "a forbidden action does what the simulator makes of it",
     "assume_floor": "the floor holds in these conditions",
     "allow_same_conditions": "the environment uses each condition's arguments",
+    "allow_unknown_arguments": "the environment uses every argument",
+    "allow_nan_observations": "a NaN in an observation is only a missing value",
+    "allow_changed_rewards": "the changed rewards are the ones that matter",
+    "allow_truncation": "an episode that the environment truncates is complete",
 }
 ASSUMPTIONS = OF_SIMULATORS | {
     "assume_one_policy": "all episodes are of one frozen policy, in an order that means nothing",

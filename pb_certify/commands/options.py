@@ -58,6 +58,14 @@ class Args(Options):
     """policy: give a bound although the policy played actions that the mask forbids; the statement says so"""
     assume_floor: bool = False
     """policy: keep the floor although training, under other conditions, went below it; the statement says so"""
+    allow_unknown_arguments: bool = False
+    """policy: go on although the environment's code never names one of --env-kwargs; the statement says so"""
+    allow_nan_observations: bool = False
+    """policy: give a bound although an observation had NaN in it; the statement says so"""
+    allow_changed_rewards: bool = False
+    """policy: bound the rewards as a wrapper changes them; the statement says so"""
+    allow_truncation: bool = False
+    """policy: count an episode as complete although the environment truncated it early; the statement says so"""
     onnx_actions: Literal["env", "clip", "unit"] | None = None
     """policy: whether another library's ONNX graph gives the environment's actions, ones to clip, or -1 to 1"""
     onnx_keys: tuple[str, ...] = ()
@@ -75,6 +83,7 @@ class Args(Options):
 # The subjects that a setting is for, unless it is for all three.
 SETTINGS_FOR = {
     "policy": "env_id env_kwargs max_episode_steps episodes workers allow_forbidden_actions assume_floor "
+    "allow_unknown_arguments allow_nan_observations allow_changed_rewards allow_truncation "
     "onnx_actions onnx_keys onnx_inputs onnx_output",
     "policy or returns": "one_scenario",
     "returns": "column skip_empty assume_one_policy",

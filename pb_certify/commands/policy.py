@@ -24,7 +24,7 @@ from pb_certify.commands.options import Args
 from pb_certify.errors import BadInput, RunError, flag, refuse, require_memory, tell
 from pb_certify.policies import PolicyFault
 from pb_certify.policies.candidates import find_policy
-from pb_certify.sim.environments import published_reward_min, wrapper_names
+from pb_certify.sim.environments import doubts_about_wrappers, published_reward_min, wrapper_names
 from pb_certify.sim.floors import broken_floor, clip_by_pilot
 from pb_certify.sim.sampling import gather_episodes
 from pb_certify.sim.simulator import (
@@ -76,6 +76,9 @@ def certify_policy(args: Args) -> Certificate:
 
     judging, declared = args.threshold is not None, certificate.floor_source == "declared"
     doubts = doubts_from_training(saved, vars(certificate), certificate.floor or 0) if declared else []
+    doubts += doubts_about_wrappers(env) + (
+        [] if args.allow_unknown_arguments else simulator.doubts_about_arguments(env)
+    )
     unsettled: list[Question | Doubt] = [*candidate.questions_in(env), *horizon.questions() * judging]
     unsettled += doubts + candidate.doubts_in(env)
     texts = [each.text(as_flag) for each in unsettled if each.key not in assumed]

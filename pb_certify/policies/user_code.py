@@ -1,6 +1,7 @@
 """A policy in the user's own code: importing it, and checking each action that it gives."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
@@ -86,6 +87,8 @@ def checked(name: str, space: gym.Space, function: Any = None, cure: str = "") -
             raise fault(call, error) from None
 
     def act(obs: Any, info: dict[str, Any]) -> Any:
+        obs = obs.copy() if type(obs) is np.ndarray else copy.deepcopy(obs)  # either may be the environment's own state
+        info = {key: value.copy() if type(value) in (np.ndarray, list, dict) else value for key, value in info.items()}
         try:
             given = function(obs, info)
         except (Exception, SystemExit) as error:

@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pb_certify.certificate.doubts import Doubt
 from pb_certify.errors import RunError, refuse
 from pb_certify.policies.spaces import has_mask
 from pb_certify.policies.user_code import look_here_first
@@ -106,6 +107,19 @@ def own_wrappers(names: list[str]) -> list[str]:
 
 def time_limits(env: gym.Env) -> list[int]:
     return [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+
+
+def met_time_limit(env: gym.Env) -> bool:
+    """A TimeLimit below a wrapper that repeats actions counts more steps than the policy takes."""
+    limits = [layer for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    return any((layer._elapsed_steps or 0) >= layer._max_episode_steps for layer in limits)
+
+
+def doubts_about_wrappers(env: gym.Env) -> list[Doubt]:
+    kinds = gym.RewardWrapper, gym.wrappers.NormalizeReward
+    names = " and ".join(type(layer).__name__ for layer in wrappers(env) if isinstance(layer, kinds))
+    fault = f"the rewards are changed by {names}"
+    return [Doubt("allow_changed_rewards", fault, f"Test without {names}")] if names else []
 
 
 class MaskInInfo(gym.Wrapper):

@@ -9,11 +9,23 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from pb_certify.certificate.doubts import Doubt
 from pb_certify.errors import RunError
 from pb_certify.policies import Policy
+from pb_certify.sim.environments import met_time_limit
 from pb_certify.sim.seeds import seed_global_generators
 
 PLAIN = frozenset([float, np.float64, np.float32, bool, np.bool_, np.int64])  # the usual types, which are read quickly
+NAN_SEEN = Doubt(
+    "allow_nan_observations",
+    "an observation had NaN in it, as when a simulator diverges and no limit is seen to be broken",
+    "End such an episode as a failure, with a finite observation",
+)
+OTHER_RETURN = Doubt(
+    "allow_changed_rewards",
+    "info['episode']['r'] was not the sum of the rewards",
+    "Test without the wrapper that clips, scales or shapes them",
+)
 
 
 @dataclasses.dataclass
@@ -24,6 +36,8 @@ class Episode:
     terminated: bool
     truncated: bool
     forbidden: int  # actions that a mask did not allow
+    early: bool  # whether it was truncated, and by no TimeLimit
+    doubts: tuple[Doubt, ...]
 
 
 def one_number(value: Any, key: str | None = None) -> float:
@@ -50,6 +64,23 @@ def with_final_info(info: dict[str, Any]) -> dict[str, Any]:
     if not (final is None or isinstance(final, Mapping)):
         raise RunError(f"the environment gave {final!r:.80} for 'final_info', where the last step's info is needed")
     return {**info, **(final or {})}
+
+
+def has_nan(obs: Any) -> bool:
+    if isinstance(obs, np.ndarray):
+        return obs.dtype.kind == "f" and bool(np.count_nonzero(np.isnan(obs)))
+    if isinstance(obs, dict | tuple | list):
+        return any(map(has_nan, obs.values() if isinstance(obs, dict) else obs))
+    return isinstance(obs, float | np.floating) and math.isnan(obs)
+
+
+def reports_another_return(info: dict[str, Any], rewards: list[float]) -> bool:
+    """Gymnasium's RecordEpisodeStatistics and Stable-Baselines3's Monitor add up the rewards that they see."""
+    try:
+        reported = one_number((with_final_info(info) if "final_info" in info else info)["episode"]["r"])
+    except (LookupError, TypeError, RunError):
+        return False
+    return abs(reported - sum(rewards)) > 1e-6 + 1e-3 * sum(map(abs, rewards))  # they round, or add in float32
 
 
 class Referee:
@@ -87,6 +118,7 @@ def play(env: gym.Env, policy: Policy, seed: int, horizon: int, keys: Sequence[s
     terminated, truncated, forbidden = False, False, 0
     seed_global_generators(seed)
     obs, info = env.reset(seed=seed)
+    diverged = has_nan(obs)
     if hasattr(policy, "reset"):
         policy.reset()
     try:
@@ -95,6 +127,7 @@ def play(env: gym.Env, policy: Policy, seed: int, horizon: int, keys: Sequence[s
             if referee:
                 forbidden += referee.forbids(obs, info, action)
             obs, reward, terminated, truncated, info = env.step(action)
+            diverged = diverged or has_nan(obs)
             if keys and "final_info" in info:
                 info = with_final_info(info)
             for key in keys:
@@ -103,4 +136,6 @@ def play(env: gym.Env, policy: Policy, seed: int, horizon: int, keys: Sequence[s
             rewards.append(one_number(reward))
     except RunError as error:
         raise type(error)(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed})") from None
-    return Episode(rewards, readings, info, bool(terminated), bool(truncated), forbidden)
+    early = not terminated and len(rewards) < horizon and not met_time_limit(env)
+    doubts = (NAN_SEEN,) * diverged + (OTHER_RETURN,) * reports_another_return(info, rewards)
+    return Episode(rewards, readings, info, bool(terminated), bool(truncated), forbidden, early, doubts)

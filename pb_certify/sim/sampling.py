@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +18,10 @@ from pb_certify.sim.simulator import Horizon
 from pb_certify.sim.trials import ONE_SCENARIO, Transcript, check_independence, drift_since
 from pb_certify.sim.workers import start_workers
 
-OUTCOME = np.dtype([("return", float), ("lowest_reward", float), ("cut", bool), ("forbidden", bool)])
+OUTCOME = np.dtype(
+    [("return", float), ("lowest_reward", float), ("cut", bool), ("forbidden", bool)]
+    + [("length", int), ("early", bool), ("doubts", object)]
+)
 
 
 def play_trial(env: gym.Env, number: int, candidate: Candidate, seed: int, horizon: Horizon) -> bytes:
@@ -30,7 +34,10 @@ def play_outcomes(env: gym.Env, numbers: range, candidate: Candidate, seed: int,
     """Episode i depends on (seed, i) alone, and is none that a training script plays."""
     act = candidate.acting_in(env)
     played = (play(env, act, episode_seed(env, seed, "certify", i), horizon.steps) for i in numbers)
-    rows = [(sum(each.rewards), min(each.rewards), horizon.cut(each), each.forbidden > 0) for each in played]
+    rows = [
+        (sum(x.rewards), min(x.rewards), horizon.cut(x), x.forbidden > 0, len(x.rewards), x.early, x.doubts)
+        for x in played
+    ]
     return np.array(rows, OUTCOME)
 
 
@@ -49,4 +56,5 @@ def gather_episodes(
     if episodes := np.count_nonzero(outcomes["forbidden"]):
         fault = f"the policy took an action that the mask forbids in {episodes:,} episodes"
         doubts.append(Doubt("allow_forbidden_actions", fault, "Make it keep to the mask"))
-    return outcomes, doubts
+    doubts += dict.fromkeys(itertools.chain(*outcomes["doubts"]))
+    return outcomes, doubts + horizon.doubts(set(outcomes[["length", "early"]].tolist()))

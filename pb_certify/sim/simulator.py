@@ -1,10 +1,13 @@
 """Which environment a policy is tested in and for how long, and whether the policy fits it."""
 
+import ast
 import contextlib
 import dataclasses
 import functools
+import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import gymnasium as gym
@@ -24,10 +27,14 @@ from pb_certify.sim.environments import (
     registered,
     time_limits,
     wrapper_names,
+    wrappers,
 )
 from pb_certify.sim.playing import Episode
 
 DEFAULT_STEPS = 1_000
+DURATION = re.compile(
+    r"(max_?)?t(_?(max|end|final))?|.*(horizon|steps|duration|days|(ep|episode)_?len(gth)?|time(_?limit)?)"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Horizon:
     steps: int
     source: str
     natural: int | None  # the limit that the environment has when left alone
+    longer: tuple[str, int] | None = None  # an argument that is named like a duration, and is beyond `steps`
 
     def cut(self, episode: Episode) -> bool:
         """Whether the episode was ended by a limit that neither the environment nor the user chose."""
@@ -49,7 +57,20 @@ class Horizon:
         whose = "the policy's training" if self.source == "training" else "the default"
         return f"{whose} limit of {self.steps:,} steps"
 
+    def doubts(self, ends: Collection[tuple[int, bool]]) -> list[Doubt]:
+        """From episodes' lengths, each with whether it was truncated early. An environment with no TimeLimit may keep
+        its own: one step at which it truncates, and which no episode passes."""
+        longest = max(length for length, _ in ends) if self.source == "default" else self.steps
+        earliest = min((length for length, early in ends if early), default=longest)
+        fault = f"the environment truncated an episode after {earliest:,} steps, where others may have {longest:,}"
+        cure = "If that is a failure, let it terminate and count against the policy; if a time limit, give that limit"
+        return [Doubt("allow_truncation", fault, cure)] if earliest < longest else []
+
     def questions(self) -> list[Question]:
+        if self.longer:
+            problem = "{} = {} may ask for longer episodes than the time limit allows".format(*self.longer)
+            answers = {self.longer[1]: "it counts steps", self.steps: "the limit stands"}
+            return [Question("max_episode_steps", problem, answers)]
         if not (self.source == "training" and self.natural and self.steps < self.natural):
             return []
         problem = f"{self.name} is shorter than the environment's {self.natural:,}, and would hide what comes later"
@@ -69,15 +90,49 @@ class Simulator:
         limit = {"max_episode_steps": self.limit} if self.limit else {}
         return functools.partial(build_env, env_factory(self.env_id, self.kwargs | limit), masks)
 
+    @property
+    def spec(self) -> Any:
+        return max(registered(self.env_id.rpartition(":")[2]).values(), key=lambda spec: spec.version or 0)
+
     def horizon(self, env: gym.Env) -> Horizon:
         limits = time_limits(env)
+        steps = int(min(limits, default=self.limit or DEFAULT_STEPS))
+        numbers = [(key, int(x)) for key, x in self.kwargs.items() if type(x) in (int, float) and steps + 1 <= x < 1e12]
+        longer = next((pair for pair in numbers if DURATION.fullmatch(pair[0].lower())), None)
         if not self.limit:
-            steps = int(min(limits, default=DEFAULT_STEPS))
-            return Horizon(steps, "environment", steps) if limits else Horizon(steps, "default", None)
-        spec = max(registered(self.env_id.rpartition(":")[2]).values(), key=lambda spec: spec.version or 0)
-        natural = min(filter(None, [spec.max_episode_steps, *limits[1:]]), default=None)
-        source = "training" if "max_episode_steps" in self.from_training else "given"
-        return Horizon(int(min(limits, default=self.limit)), source, natural)
+            return Horizon(steps, "environment", steps, longer) if limits else Horizon(steps, "default", None)
+        natural = min(filter(None, [self.spec.max_episode_steps, *limits[1:]]), default=None)
+        if "max_episode_steps" in self.from_training:
+            return Horizon(steps, "training", natural, longer)
+        return Horizon(steps, "given", natural)
+
+    def doubts_about_arguments(self, env: gym.Env, misplaced: Collection[str] = ()) -> list[Doubt]:
+        """Where **kwargs swallows anything, each argument must be named in the environment's code. Those that may be
+        `misplaced` must be parameters."""
+        maker = self.spec.entry_point
+        maker = gym.envs.registration.load_env_creator(maker) if isinstance(maker, str) else maker
+        named = {*inspect.signature(maker).parameters, *inspect.signature(gym.make).parameters, "render_mode"}
+        if not (loose := [key for key in self.kwargs if key not in named]):
+            return []
+        code = code_of([maker, *(kind for layer in [*wrappers(env), env.unwrapped] for kind in type(layer).__mro__)])
+        if not (unknown := [key for key in loose if key in misplaced or repr(key) not in code]):
+            return []
+        try:
+            env_factory(self.env_id, self.kwargs)(no_such_argument=0).close()
+        except Exception:  # it hands them to something that would have refused a wrong one
+            return []
+        fault = f"{self.env_id} takes any argument, and has none called {' or '.join(unknown)}"
+        moved = ", or move it to the top of the plan" * any(key in misplaced for key in unknown)
+        return [Doubt("allow_unknown_arguments", fault, f"Correct its spelling{moved}")]
+
+
+def code_of(things: list[Any]) -> str:
+    """The modules that define them, with each name and each string in quotes, and no comments."""
+    code = ""
+    for module in {*map(inspect.getmodule, things)} - {gym.core, gym.wrappers.common}:
+        with contextlib.suppress(OSError, TypeError):  # it has no source
+            code += ast.dump(ast.parse(inspect.getsource(module))) if module else ""
+    return code
 
 
 def build_env(make: Callable[[], gym.Env], masks: bool) -> gym.Env:

@@ -95,7 +95,7 @@ def check_independence(
             first, second = ((trial(env, len(played)), own_generators(env)) for _ in range(2))
             if first != second:
                 workers.play_alone()
-                return [carried_state(first[0], second[0])], None
+                return [carried_state(env, first[0], second[0])], None
             played.append(first[0])
         if not copies_are_separate(workers, make_env, trial, played):
             workers.play_alone()
@@ -105,10 +105,12 @@ def check_independence(
     return [ONE_SCENARIO] if len(set(played)) == 1 else [], played[0]
 
 
-def carried_state(first: bytes, second: bytes) -> Doubt:
+def carried_state(env: gym.Env, first: bytes, second: bytes) -> Doubt:
     """Whoever first departs from the earlier transcript is the cause."""
     entry = len(os.path.commonprefix([first, second])) // 8
     who, cure = "environment", f"{DRAW_IN_RESET}, and clear all state there"
+    if running := [type(layer).__name__ for layer in wrappers(env) if getattr(layer, "update_running_mean", False)]:
+        cure = f"Test without {' and '.join(running)}, or with saved statistics and update_running_mean = False"
     if entry % 2 and first != second:
         who, cure = "policy", "Give it a reset() method that clears its state"
     return Doubt("assume_independent", f"one seed gave two different episodes, by the {who}", cure)

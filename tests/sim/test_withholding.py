@@ -89,3 +89,59 @@ def test_one_refusal_lists_all_that_is_open(run):
         *command("Burner", graph("(float[N, 1] x) => (float[N, 1] y) { y = Cos(x) }")), "--threshold", 1
     )
     assert "--onnx-actions unit" in message and "needs a floor" in message
+
+
+@pytest.mark.parametrize(
+    "env, kwargs, code, seen, flag",
+    [
+        ("Diverging", {}, 3, "had NaN in it", "--allow-nan-observations"),
+        ("Diverging", dict(form="nested"), 3, "had NaN in it", "--allow-nan-observations"),
+        ("Wrapped", dict(form="clip"), 2, "changed by ClipReward", "--allow-changed-rewards"),
+        ("Wrapped", dict(form="bonus"), 3, "not the sum of the rewards", "--allow-changed-rewards"),
+        ("Stalling", dict(share=0.1), 3, "after 1 steps, where others may have 4", "--allow-truncation"),
+        ("Untimed", dict(share=0.1), 3, "after 1 steps, where others may have 4", "--allow-truncation"),
+        ("Untimed", dict(max_episode_steps=9), 3, "after 4 steps, where others may have 9", "--allow-truncation"),
+        ("Stalling", dict(draugt=1), 2, "none called draugt", "--allow-unknown-arguments"),
+    ],
+)
+def test_what_an_environment_speaks_against_stops_a_pass_until_its_flag_says_so(run, env, kwargs, code, seen, flag):
+    words = *command(env, **kwargs), *JUDGED, 1
+    message = run.text(*words, code=code) + run.errors
+    assert seen in message and flag in message
+    certificate = run(*words, flag)
+    assert certificate["verdict"] == "PASS"
+    assert ("uses every argument" if "arguments" in flag else seen) in certificate["statement"]
+
+
+@pytest.mark.parametrize(
+    "env, kwargs",
+    [
+        ("Wrapped", dict(form="plain")),
+        ("Wrapped", dict(form="skip")),
+        ("Untimed", dict(T=7)),
+        ("Stalling", dict(draught=0.1)),
+        ("Handing", dict(fill_value=3)),
+    ],
+)
+def test_an_honest_environment_is_asked_nothing(run, env, kwargs):
+    assert run(*command(env, **kwargs), *JUDGED, 0.4)["assumptions"] == [
+        "no episode can return less than 0 (as you declared)"
+    ]
+
+
+def test_a_wrapper_with_running_statistics_is_named(run):
+    words = *command("Wrapped", form="normalize"), *JUDGED, 1
+    assert "Test without NormalizeReward" in run.refusal(*words)
+    assert "Test without NormalizeReward" in run(*words, "--allow-changed-rewards", code=3)["withheld"]
+
+
+def test_a_duration_beyond_the_time_limit_is_asked_about(run):
+    words = *command("Stalling", T=9), *JUDGED, 1
+    assert "--max-episode-steps 9 " in run.refusal(*words)
+    assert run(*words, "--max-episode-steps", 9)["mean_return"] == 9
+
+
+@pytest.mark.parametrize("form", ["", "nested"])
+def test_a_policy_can_not_change_the_environment_through_what_it_is_shown(run, form):
+    certificate = run(*command("Sharing", "odd_worlds:meddling", form=form), "--reward-min", -1)
+    assert certificate["mean_return"] == pytest.approx(-2, abs=0.5)

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "jinja2>=3.1", "joblib>=1.4",
-#   "matplotlib>=3.8", "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "openpyxl>=3.1",
+#   "cloudpickle>=3.0", "filelock>=4.7", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "jinja2>=3.1",
+#   "joblib>=1.4", "mujoco>=3.2,<4.3", "numpy>=2.0", "onnx>=1.17", "onnxruntime>=1.20", "openpyxl>=3.1",
 #   "pyarrow>=17", "python-calamine>=0.3", "scikit-learn>=1.6", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66",
 #   "tyro>=1.0,<2",
 # ]
@@ -15,6 +15,7 @@
     python certify.py logs steps.csv --policy RUN_DIR --return-min 0    # steps that another policy took
     python certify.py signoff plan.toml --out-dir signoff               # a list of requirements, with a report
     python certify.py export RUN_DIR --out policy.onnx                  # the file to deploy
+    python certify.py verify signoff --policy policy.onnx               # whether the evidence is about that file
 
 From Python, `load_policy(path)` gives a saved policy, and `lower_bound(returns, floor)` bounds the mean of an array.
 """

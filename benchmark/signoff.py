@@ -4,8 +4,9 @@
     python benchmark/signoff.py errors       # false verdicts on means and on plans with many checks
     python benchmark/signoff.py overhead     # time over that of the bare episodes, on MuJoCo
     python benchmark/signoff.py scale        # time and memory with many episodes
+    python benchmark/signoff.py field        # --episodes-file: false alarms, and time and memory with a million rows
 
-`rates` and `errors` exit with 1 if a verdict is wrong more often than delta allows.
+`rates`, `errors` and `field` exit with 1 if a verdict is wrong more often than delta allows.
 """
 
 import contextlib
@@ -24,9 +25,9 @@ from typing import Any, Literal
 import gymnasium as gym
 import numpy as np
 import tyro
+from matplotlib.figure import Figure
 
 from benchmark.coverage import failure_rate, too_often
-from pb_certify.certificate.pages import new_figure
 from pb_certify.sequential import Bettor
 from pb_certify.signoff import cli
 from pb_certify.signoff.checks import Check, bettor_for, plan_verdict
@@ -42,7 +43,7 @@ Draw = Callable[[np.random.Generator, int], np.ndarray]
 class Args:
     """Measure the sign-off."""
 
-    what: tyro.conf.Positional[Literal["rates", "errors", "overhead", "scale"]]
+    what: tyro.conf.Positional[Literal["rates", "errors", "overhead", "scale", "field"]]
     repetitions: int = 2_000
     """errors: sign-offs of each kind"""
     episodes: int | None = None
@@ -107,17 +108,17 @@ def rates(args: Args) -> bool:
         print(f"With the truth at a threshold of {threshold}: PASS {passed:.2%}, FAIL {failed:.2%}")
         worst = max(worst, passed, failed)
     if args.figure:
-        with new_figure(6.5, 3.2) as figure:
-            axes, (x, ours, walds) = figure.subplots(), np.array(rows).T
-            for side in x < 0.01, x > 0.01:
-                lines = axes.plot(100 * x[side], ours[side], "C0o-", 100 * x[side], walds[side], "C1.--")
-            axes.axvline(1, color="grey", linestyle=":")
-            axes.set_xscale("symlog", linthresh=1)
-            axes.set(yscale="log", xlabel="true rate (%), against at most 1%", ylabel="mean episodes", xlim=(-0.05, 45))
-            axes.yaxis.set_major_formatter("{x:,.0f}")
-            axes.set_xticks([0, 0.5, 1, 2, 5, 10, 20, 40], ["0", "0.5", "1", "2", "5", "10", "20", "40"])
-            axes.legend(lines, ["sign-off", "Wald's test, told the true rate"])
-            figure.savefig(args.figure, dpi=110)
+        figure = Figure((6.5, 3.2), layout="constrained")
+        axes, (x, ours, walds) = figure.subplots(), np.array(rows).T
+        for side in x < 0.01, x > 0.01:
+            lines = axes.plot(100 * x[side], ours[side], "C0o-", 100 * x[side], walds[side], "C1.--")
+        axes.axvline(1, color="grey", linestyle=":")
+        axes.set_xscale("symlog", linthresh=1)
+        axes.set(yscale="log", xlabel="true rate (%), against at most 1%", ylabel="mean episodes", xlim=(-0.05, 45))
+        axes.yaxis.set_major_formatter("{x:,.0f}")
+        axes.set_xticks([0, 0.5, 1, 2, 5, 10, 20, 40], ["0", "0.5", "1", "2", "5", "10", "20", "40"])
+        axes.legend(lines, ["sign-off", "Wald's test, told the true rate"])
+        figure.savefig(args.figure, dpi=110)
     return worst > DELTA
 
 
@@ -181,7 +182,7 @@ def heads(obs: Any, info: dict[str, Any]) -> int:
 
 def undecided_signoff(policy: str, env_id: str, measures: list[str], episodes: int) -> tuple[dict[str, Any], float]:
     """The record and the seconds of a sign-off in this process, whose checks stay open for all its episodes."""
-    plan = f'policy = "benchmark.signoff:{policy}"\nenv_id = "{env_id}"\nmax_episodes = {episodes}\n'
+    plan = f'policy = "benchmark.signoff:{policy}"\nenv_id = "{env_id}"\nmax_episodes = {episodes}\nseed = 1\n'
     plan += "".join(
         f'[[require]]\nkind = "mean"\nof = "{of}"\nover = "sum"\nat_least = 0\nmin = -1e12\nmax = 1e12\n'
         for of in measures
@@ -234,8 +235,31 @@ def scale(args: Args) -> bool:
     return False
 
 
+def chance_of_an_alarm(threshold: float, episodes: int) -> float:
+    """With the rate at its threshold and a look after every episode. A PASS does not end the looking."""
+    return exact_course(threshold, np.arange(episodes) + 2, our_limits(threshold, episodes)[1])[1]
+
+
+def field(args: Args) -> bool:
+    alarms = {threshold: chance_of_an_alarm(threshold, 5_000) for threshold in (0.001, 0.01, 0.05, 0.5)}
+    print("False FAIL:", ", ".join(f"{chance:.2%} at {threshold:.1%}" for threshold, chance in alarms.items()))
+    count, rng = args.episodes or 1_000_000, np.random.default_rng(args.seed)
+    plan = '[[require]]\nkind = "rate"\nof = "cost"\nabove = 0\nat_most = 0.01\n'
+    plan += '[[require]]\nkind = "mean"\nat_least = 0.4\nmin = 0\nmax = 1\n'
+    plan += '[[require]]\nkind = "mean"\nof = "energy"\nat_most = 0.4\nmin = 0\nmax = 1\n'
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("plan.toml").write_text(plan)
+        rows = np.column_stack([np.arange(count), rng.random(count) < 0.005, rng.random((count, 2))])
+        np.savetxt("live.csv", rows, "%.12g", ",", header="episode,cost,return,energy", comments="")
+        start = time.perf_counter(), time.process_time()
+        cli(["plan.toml", "--episodes-file", "live.csv", "--out-dir", "out"])
+    seconds = f"{time.perf_counter() - start[0]:.1f} s ({time.process_time() - start[1]:.1f} s of processor time)"
+    print(f"{count:,} rows: {seconds}, at most {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:,.0f} MB")
+    return max(alarms.values()) > DELTA
+
+
 def main(args: Args) -> int:
-    return int({"rates": rates, "errors": errors, "overhead": overhead, "scale": scale}[args.what](args))
+    return int(dict(rates=rates, errors=errors, overhead=overhead, scale=scale, field=field)[args.what](args))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import math
 
 import numpy as np
 import scipy.optimize
-import scipy.special
 
 LARGEST_RATIO = 1e100  # lowering a value is always valid, and this keeps the wealth finite
 MOST_EPISODES = 1e12
@@ -46,13 +45,19 @@ class Bettor:
         self.won = bool(self.wealth.sum() * self.delta >= 1)
         return self.won
 
+    def settle(self, values: np.ndarray) -> float:
+        """Settle the first bets on all these values at once, in whatever order. Returns ln(wealth)."""
+        growth = self.growth(*np.unique(values, return_counts=True), self.target)
+        self.wealth, self.won = self.stakes * np.exp(np.minimum(growth, 700)), self.surplus(growth) >= 0
+        return self.surplus(growth) - math.log(self.delta)
+
     def growth(self, values: np.ndarray, counts: np.ndarray, target: float) -> np.ndarray:
         """The logarithm of what each fraction's wealth is multiplied by, with each value seen `counts` times."""
-        with np.errstate(over="ignore"):
-            ratios = np.minimum(values / max(target, 1e-300), LARGEST_RATIO)
-        blocks = (slice(start, start + 10_000) for start in range(0, len(values), 10_000))  # to keep memory small
-        logs = [scipy.special.xlog1py(counts[i], np.outer(self.fractions, ratios[i] - 1)).sum(1) for i in blocks]
-        return np.sum(logs, axis=0)
+        values, counts = values[counts > 0], counts[counts > 0]
+        blocks = (slice(start, start + 2_000) for start in range(0, len(values), 2_000))  # to keep memory small
+        with np.errstate(over="ignore", divide="ignore"):
+            gains = np.minimum(values / max(target, 1e-300), LARGEST_RATIO) - 1
+            return np.sum([(np.log1p(np.outer(self.fractions, gains[i])) * counts[i]).sum(1) for i in blocks], axis=0)
 
     def surplus(self, growth: np.ndarray) -> float:
         """ln(wealth) - ln(1 / delta) after that growth."""

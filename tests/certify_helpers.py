@@ -55,7 +55,7 @@ def run_fixture(capfd):
 
 def result_of(certificate):
     """Without what differs between two files of the same content, or two days."""
-    own = "date", "source", "source_sha256", "read", "column"
+    own = "date", "source", "source_sha256", "read", "column", "source_from_here", "outputs", "record_sha256"
     return {key: value for key, value in certificate.items() if key not in own}
 
 

@@ -102,7 +102,7 @@ def write_plan(*requirements, path="plan.toml", **settings):
     def lines(table):
         return "".join(f"{key} = {toml(value)}\n" for key, value in table.items() if value is not None)
 
-    top = dict(policy="signoff_world:full", env_id="signoff_world:Plant-v0", max_episodes=400) | settings
+    top = dict(policy="signoff_world:full", env_id="signoff_world:Plant-v0", max_episodes=400, seed=1) | settings
     Path(path).write_text(lines(top) + "".join(f"[[require]]\n{lines(each)}" for each in requirements), "utf-8")
     return path
 

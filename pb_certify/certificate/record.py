@@ -48,6 +48,10 @@ class Certificate:
     source: str | None = None
     source_sha256: str | None = None
     policy_sha256: str | None = None
+    files: dict[str, str] | None = None
+    source_from_here: str | None = None
+    outputs: dict[str, str] | None = None
+    record_sha256: str | None = None
     date: str = field(default_factory=lambda: datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"))
     versions: dict[str, str] = field(default_factory=lambda: dict(package_versions()))
 
@@ -75,6 +79,7 @@ class Certificate:
     return_max: float | None = None
 
     # From a log
+    yes_or_no: bool = False
     logged_mean_return: float | None = None
     highest_return: float | None = None
     features: list[str] | None = None

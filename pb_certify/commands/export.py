@@ -10,9 +10,9 @@ import onnx
 import tyro
 
 from pb_certify.commands.exits import exit_codes
-from pb_certify.errors import RunError, refuse
+from pb_certify.errors import refuse
 from pb_certify.export.comparison import verified_model
-from pb_certify.files import file_sha256, write_bytes
+from pb_certify.files import file_sha256, whole_result
 from pb_certify.policies.candidates import Candidate
 from pb_certify.policies.saved import read_policy
 from pb_certify.policies.stochastic import StochasticPolicy
@@ -45,19 +45,15 @@ def main(args: ExportArgs) -> int:
     path = Path(args.out)
     if path.suffix != ".onnx":
         refuse(f"--out must name a file that ends in .onnx, not {args.out!r}.")
-    if os.path.lexists(path):
-        refuse(f"{path} exists, and a sign-off may rest on it: choose another --out, or remove it.")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         refuse(f"--out can't write in the folder {path.parent}: create it, or choose another.")
     policy, saved = read_policy(args.source)
     if isinstance(policy, StochasticPolicy) or saved["kind"] != "deterministic":
         refuse(f"{args.source} draws its actions at random. Only the training scripts' policies can be exported.")
-    with contextlib.redirect_stdout(sys.stderr):  # the user's code may print
+    taken = f"{path} exists, and a sign-off may rest on it: choose another --out, or remove it."
+    with whole_result(path.parent, [path.name], taken) as draft, contextlib.redirect_stdout(sys.stderr):
         model, mask, comparison = verified_model(Candidate(args.source, policy, saved), args.env_id)
-    try:
-        write_bytes(path, model.SerializeToString())
-    except OSError as error:
-        raise RunError(f"can't write {path}: {error.strerror}") from None
+        (draft / path.name).write_bytes(model.SerializeToString())
     print(f"Wrote {path}, with the SHA-256 {file_sha256(path)}.\n{comparison}")
     print(f"Input: {'; '.join(map(signature, model.graph.input))}. Output: {signature(model.graph.output[0])}.")
     if mask == "optional":

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import hashlib
 import io
 import math
 import os
@@ -21,8 +20,8 @@ from pb_certify.commands.exits import exit_codes
 from pb_certify.commands.main import run_command
 from pb_certify.commands.options import Options
 from pb_certify.commands.output import check_out, deliver
-from pb_certify.errors import RunError, refuse, tell
-from pb_certify.files import FORMAT, file_sha256, write_bytes, write_json
+from pb_certify.errors import refuse, tell
+from pb_certify.files import FORMAT, file_sha256, whole_result, write_sealed
 from pb_certify.logs.control import control_variate, known_ratios
 from pb_certify.logs.estimate import Target, doubly_robust
 from pb_certify.logs.importance import log_certificate
@@ -42,7 +41,8 @@ from pb_certify.tables.formats import file_of
 
 FEWEST_EPISODES = 35
 MOST_ACTIONS = 50  # with features, where each action has its own predictions
-FILES = ("policy.pt", "action_probabilities.csv", "certificate.json", "report.html")
+MOST_SHOWN = 12  # states, in the report
+FILES = ("policy.pt", "action_probabilities.csv", "report.html", "certificate.json")
 
 
 @dataclasses.dataclass
@@ -86,6 +86,16 @@ def describe_groups(policy: FeaturePolicy, log: Log, group: np.ndarray) -> list[
         who = conditions_in_words(conditions, policy.features, policy.categories, gaps)
         logged = (counts / counts.sum()).tolist()
         described.append({"who": who, "rows": int(counts.sum()), "policy": chances.tolist(), "logged": logged})
+    return described
+
+
+def describe_states(policy: StochasticPolicy, log: Log, column: str) -> list[dict[str, Any]]:
+    """The same for the commonest states of a table."""
+    state, described = log.columns["state"], []
+    for place in (-np.bincount(state)).argsort(kind="stable")[:MOST_SHOWN]:
+        counts = np.bincount(log.columns["action"][state == place], minlength=len(policy.actions))
+        shares = dict(policy=policy.probabilities[place].tolist(), logged=(counts / counts.sum()).tolist())
+        described.append(dict(who=f"{column} is {policy.states[place]}", rows=int(counts.sum()), **shares))
     return described
 
 
@@ -174,14 +184,6 @@ def probabilities_file(policy: StochasticPolicy, visits: np.ndarray, groups: lis
     return text.getvalue().encode("utf-8-sig")  # without the mark, Excel misreads names that are not ASCII
 
 
-def check_folder(folder: Path) -> None:
-    if any((folder / name).exists() for name in (*FILES, "config.json", "checkpoint.pt")):
-        refuse(f"{folder} already holds a run: choose another --run-dir.")
-    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        refuse(f"can't write to {folder}, because {existing} is no folder that you may write in: choose another.")
-
-
 def check_log(log: Log, args: Args) -> None:
     episodes, states, actions = int(log.units().max()) + 1, len(log.labels.get("state", ())), len(log.labels["action"])
     if episodes < FEWEST_EPISODES:
@@ -196,6 +198,23 @@ def check_log(log: Log, args: Args) -> None:
     require_tail_episodes(args, episodes - int(LEARNING_SHARE * episodes), log.groups is not None)
 
 
+def write_run(args: Args, draft: Path, folder: Path) -> Certificate:
+    log = read_log(str(args.file), args, ["action"] if args.features else ["state", "action"])
+    check_log(log, args)
+    check_and_mend(log, args)
+    policy, certificate, visits = improve(log, args)
+    saved, table, page, record = (draft / name for name in FILES)
+    saved.write_bytes(policy_file(policy, log, certificate.better))
+    certificate.source = str(args.file)
+    certificate.source_sha256 = file_sha256(source := file_of(str(args.file)))
+    certificate.source_from_here = os.path.relpath(Path(source).resolve(), folder.resolve())
+    certificate.policy_sha256 = file_sha256(saved)
+    table.write_bytes(probabilities_file(policy, visits, [group["who"] for group in certificate.groups or ()]))
+    page.write_bytes(log_page(certificate, [] if log.features else describe_states(policy, log, args.state_column)))
+    write_sealed(record, vars(certificate))
+    return certificate
+
+
 @exit_codes()
 def main(args: Args) -> int:
     """Learn, certify and save. Returns 0, or 3 if the certificate is withheld or the verdict is NOT SHOWN."""
@@ -203,28 +222,11 @@ def main(args: Args) -> int:
     check_claim(args)
     check_log_settings(args)
     check_out(args)
-    check_folder(folder)
     if args.out and Path(args.out).resolve() in [(folder / name).resolve() for name in FILES if "json" not in name]:
         refuse(f"--out would replace the run's {Path(args.out).name}: choose another name.")
-    log = read_log(str(args.file), args, ["action"] if args.features else ["state", "action"])
-    check_log(log, args)
-    check_and_mend(log, args)
-
-    policy, certificate, visits = improve(log, args)
-    saved = policy_file(policy, log, certificate.better)
-    certificate.source = str(args.file)
-    certificate.source_sha256 = file_sha256(file_of(str(args.file)))
-    certificate.policy_sha256 = hashlib.sha256(saved).hexdigest()
-    table = probabilities_file(policy, visits, [group["who"] for group in certificate.groups or ()])
-    page = log_page(certificate)
-    check_folder(folder)  # another process may have been quicker
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in (FILES[0], saved), (FILES[1], table), (FILES[3], page):
-            write_bytes(folder / name, content)
-        write_json(folder / FILES[2], vars(certificate))
-    except OSError as error:
-        raise RunError(f"can't write to {folder}: {error.strerror}") from None
+    taken = f"{folder} already holds a run: choose another --run-dir."
+    with whole_result(folder, FILES, taken, ["config.json", "checkpoint.pt"]) as draft:
+        certificate = write_run(args, draft, folder)
     tell(f"Learned from {certificate.learning_episodes:,} episodes; {', '.join(FILES)} are in {folder}")
     return deliver(certificate, args)
 

@@ -29,8 +29,8 @@ class Args(Options):
 
     Exit code 0: done or PASS; 1: the environment failed; 2: bad input; 3: NOT SHOWN.
 
-    Two more commands have their own --help: `signoff PLAN` checks a list of requirements under several conditions,
-    and `export RUN_DIR` writes a policy as ONNX.
+    Other commands have their own --help: `signoff PLAN` checks a list of requirements under several conditions,
+    `export RUN_DIR` writes a policy as ONNX, and `verify DIR` checks that a result's files belong together.
     """
 
     subject: tyro.conf.Positional[Literal["policy", "returns", "logs"]]

@@ -10,7 +10,7 @@ from pb_certify.certificate.record import Certificate
 from pb_certify.certificate.wording import summary
 from pb_certify.commands.options import Args, Options
 from pb_certify.errors import RunError, refuse
-from pb_certify.files import write_bytes, write_json
+from pb_certify.files import whole_result, write_json
 
 
 def check_out(args: Options) -> None:
@@ -40,12 +40,11 @@ def check_report(args: Args) -> None:
 def write_report(certificate: Certificate, args: Args) -> None:
     if args.report is None:
         return
-    from pb_certify.logs.page import log_page  # matplotlib is slow to import
+    from pb_certify.logs.page import log_page
 
-    try:
-        write_bytes(Path(args.report), log_page(certificate))
-    except OSError as error:
-        raise RunError(f"can't write {args.report}: {error.strerror}") from None
+    path = Path(args.report)
+    with whole_result(path.parent, [path.name], f"--report would replace {path}: choose another name.") as draft:
+        (draft / path.name).write_bytes(log_page(certificate))
 
 
 def drop_output() -> None:

@@ -1,5 +1,6 @@
 """`certify.py policy`: a certificate from new episodes of a policy."""
 
+import dataclasses
 import json
 import traceback
 from typing import Any
@@ -24,6 +25,7 @@ from pb_certify.commands.options import Args
 from pb_certify.errors import BadInput, RunError, flag, refuse, require_memory, tell
 from pb_certify.policies import PolicyFault
 from pb_certify.policies.candidates import find_policy
+from pb_certify.policies.loaded import imported_versions, watching_loads
 from pb_certify.sim.environments import doubts_about_wrappers, published_reward_min, wrapper_names
 from pb_certify.sim.floors import broken_floor, clip_by_pilot
 from pb_certify.sim.sampling import gather_episodes
@@ -46,6 +48,15 @@ def read_kwargs(given: Any) -> dict[str, Any]:
 
 
 def certify_policy(args: Args) -> Certificate:
+    with watching_loads() as loaded:
+        loaded.note_named(read_kwargs(args.env_kwargs).values())
+        certificate = play_and_certify(args)
+        if fault := loaded.fault():
+            raise RunError(f"no certificate from this test, because {fault}")
+    return dataclasses.replace(certificate, files=loaded.relative(), versions=imported_versions())
+
+
+def play_and_certify(args: Args) -> Certificate:
     onnx = {key: value for key, value in vars(args).items() if key.startswith("onnx_") and value}
     candidate = find_policy(args.source, **onnx)
     saved, assumed = candidate.saved, [key for key in OF_SIMULATORS if getattr(args, key, False)]

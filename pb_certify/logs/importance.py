@@ -197,7 +197,7 @@ def log_certificate(
     certificate = blank_certificate(
         settings, "logs", floor, episodes=len(tested), unlisted_share=0.0,
         highest_return=float((sign * every_return).max()) + 0.0, logged_mean_return=logged_mean,
-        mean_return=mean,
+        mean_return=mean, yes_or_no=bool(np.isin(sign * every_return, (0, 1)).all()) and settings.clip_below is None,
         features=[key.removeprefix(FEATURE) for key in log.features],
         assumptions=log_assumptions(log, settings) + (assumptions or []),
         **log.reading.facts(len(log.lengths), log.groups, settings),

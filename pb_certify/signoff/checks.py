@@ -1,16 +1,19 @@
 """One requirement in one condition: from episodes' totals to a verdict, a bound and a sentence."""
 
 import array
+import decimal
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pb_certify.certificate.doubts import as_plan_line
-from pb_certify.certificate.wording import confidence, round_down
+from pb_certify.certificate.wording import confidence, round_down, round_up
 from pb_certify.sequential import Bettor, split_wealth
 from pb_certify.signoff.measures import Outcome, missing_cure, over_question
-from pb_certify.signoff.plan import Measure, Requirement
+from pb_certify.signoff.plan import Measure, Plan, Requirement
+from pb_certify.tables.episodes import group_means
 
 LOOK_AT_LEAST = 100  # episodes, for a PASS that rests on its limits
 
@@ -28,22 +31,35 @@ def bettor_for(need: Requirement, sign: int, delta: float) -> Bettor | None:
     return Bettor(target, delta, *split_wealth(min(share, 0.5) or 0.5, all_in=0.35))
 
 
+def told_apart(value: float, marks: Sequence[float], digits: int) -> str:
+    """With as many more digits as it takes to stay on its own side of each mark."""
+    while digits < 17 and any(np.sign(float(f"{value:.{digits}g}") - x) != np.sign(value - x) for x in marks):
+        digits += 1
+    return f"{value + 0.0:,.{max(digits, len(f'{abs(value):.0f}') * (abs(value) < 1e12))}g}"
+
+
 def shown_value(need: Requirement, value: float, sign: int = 0) -> str:
-    """A number for a person. A lower bound (sign 1) rounds down, and an upper bound (-1) up."""
+    """A number for a person. A lower bound (sign 1) rounds down, and an upper bound (-1) up. No other value is rounded
+    on to the threshold, 0% or 100%."""
     scale, unit, digits = (100, "%", 3) if need.kind == "rate" else (1, "", 5)
     if not sign:
-        return f"{scale * value + 0.0:,.{digits}g}{unit}"
+        marks = [float(f"{scale * mark:.15g}") for mark in (value, need.threshold, *need.span) if math.isfinite(mark)]
+        return told_apart(marks[0], marks[1:], digits) + unit
     digits = max(digits, len(f"{scale * need.threshold:.12g}".strip("-0.").replace(".", "")))
-    text = round_down(sign * scale * value, digits)
-    return (text if sign > 0 or text == "0" else text[1:] if text[0] == "-" else f"-{text}") + unit
+    return (round_down if sign > 0 else round_up)(float(scale * decimal.Decimal(repr(float(value)))), digits) + unit
+
+
+def mean_of(values: array.array) -> float:
+    """Not even its last digit depends on the order."""
+    return float(np.sort(values).mean())
 
 
 class Check:
     """PASS is tested at the full delta: a plan that is not met has a false check, and that one must pass for the plan
     to. Any check can make the plan FAIL, so each is tested the other way at delta over the number of checks."""
 
-    def __init__(self, need: Requirement, condition: str, delta: float, checks: int) -> None:
-        self.need, self.condition, self.delta, self.checks = need, condition, delta, checks
+    def __init__(self, need: Requirement, condition: str, delta: float, checks: int, least: int = 1) -> None:
+        self.need, self.condition, self.delta, self.checks, self.least = need, condition, delta, checks, least
         passing = bettor_for(need, need.sign, delta)
         assert passing is not None  # the plan's reader has seen to that limit
         self.passing, self.failing = passing, bettor_for(need, -need.sign, delta / checks)
@@ -52,6 +68,9 @@ class Check:
         self.raw = array.array("d")  # the same before it is clipped or compared, and for later episodes too
         self.verdict, self.void, self.seen = "NOT SHOWN", "", 0
         self.clipped = 0  # how many of `raw` were beyond a limit
+        self.lines: np.ndarray | None = None  # for recorded episodes: where each of `raw` stands in its file
+        self.log_wealth: dict[str, float] = {}  # once the bets are settled at one go
+        self.doubt = ""  # what would have voided a FAIL on recorded episodes
 
     @property
     def is_open(self) -> bool:
@@ -75,7 +94,10 @@ class Check:
             self.cancel(f"episodes have a {need.measure} of exactly {limit:.12g}, and none counts as {side} it. {cure}")
 
     def cancel(self, reason: str) -> None:
-        self.verdict, self.void = "NOT SHOWN", self.void or reason
+        if self.lines is not None and self.verdict == "FAIL":  # an alarm from the field is never hidden
+            self.doubt = self.doubt or reason
+        else:
+            self.verdict, self.void = "NOT SHOWN", self.void or reason
 
     def read(self, outcome: Outcome, source: str) -> float | None:
         """The episode's number for this check. One whose meaning is open voids even a check that was decided."""
@@ -122,12 +144,42 @@ class Check:
         if not counts:
             return
         self.values.append(value)
-        if self.void:
+        if self.void or len(self.values) < self.least:
             return
-        if self.passing.bet(self.distance(value, need.sign)):
+        if len(self.values) == self.least > 1:
+            self.settle()
+        elif self.passing.bet(self.distance(value, need.sign)):
             self.verdict = "PASS"
         elif self.failing and self.failing.bet(self.distance(value, -need.sign)):
             self.verdict = "FAIL"
+
+    def settle(self) -> None:
+        """Judge by the wealth after all the values so far, and by no crossing on the way."""
+        for verdict, bettor, side in ("PASS", self.passing, 1), ("FAIL", self.failing, -1):
+            if bettor:
+                self.log_wealth[verdict] = bettor.settle(self.distance(np.array(self.values), side * self.need.sign))
+                self.verdict = verdict if bettor.won else self.verdict
+
+    def count_recorded(self, totals: np.ndarray, lines: np.ndarray, groups: np.ndarray | None) -> None:
+        """Take all of a file's episodes, with NaN for one that lacks the measure. A group counts by its mean."""
+        need = self.need
+        totals = totals if need.missing is None else np.where(np.isnan(totals), need.missing, totals)
+        known = ~np.isnan(totals)
+        raw, self.lines = totals[known], lines[known]
+        if len(raw):
+            values = need.counts(raw).astype(float) if need.kind == "rate" else raw.clip(need.min, need.max)
+            self.raw.frombytes(raw.tobytes())
+            self.values.frombytes(group_means(values, None if groups is None else groups[known]).tobytes())
+            self.clipped = int(np.count_nonzero(raw != raw.clip(need.min, need.max)))
+            self.settle()
+            for extreme in raw.argmin(), raw.argmax():
+                self.inspect(raw[extreme], f"the episode in line {self.lines[extreme]}")
+        if not known.all():
+            lacking = f"{np.count_nonzero(~known):,} episodes have no {need.of!r}, the first in line {lines[~known][0]}"
+            self.cancel(f"{lacking}. {missing_cure(need)}")
+        if self.verdict == "PASS" and len(raw) < self.least:
+            self.cancel(f"the plan has min_episodes = {self.least:,}, and the file has {len(raw):,} so far")
+        self.check_strictness()
 
     def bound_by(self, bettor: Bettor, sign: int) -> float:
         distance = bettor.bound(self.distance(np.array(self.values), sign))
@@ -150,28 +202,34 @@ class Check:
         if needed is None:
             return None, "The episodes so far are so close to the threshold that no number of them may decide it."
         unit = 10 ** max(len(str(needed)) - 2, 0)
-        needed = math.ceil(max(needed, len(self.values) + 1) / unit) * unit
+        needed = math.ceil(max(needed, len(self.values) + 1, self.least) / unit) * unit
         return needed, f"If episodes go on like these, about {needed:,} in all would decide it, as a {verdict}."
 
     def worst(self, count: int = 2) -> list[tuple[int, float]]:
         """The numbers and values of the episodes that speak most against the requirement; one, if all are alike."""
         raw = np.array(self.raw)
-        merit = raw * self.need.sign * (-1 if self.need.kind == "rate" and self.need.event[0] == "below" else 1)
+        merit = raw * self.need.merit
         order = merit.argsort(kind="stable")[:count]
-        return [(int(i), float(raw[i])) for i in order if i == order[0] or merit[i] < merit.max()]
+        numbers = np.arange(len(raw)) if self.lines is None else self.lines
+        return [(int(numbers[i]), float(raw[i])) for i in order if i == order[0] or merit[i] < merit.max()]
+
+    def against(self) -> np.ndarray:
+        """Which of `raw` speak against the requirement."""
+        need, raw = self.need, np.array(self.raw)
+        return need.counts(raw) == (need.sign < 0) if need.kind == "rate" else need.sign * (raw - need.threshold) < 0
 
     def clip_note(self) -> str:
         """What a clip hid, in all episodes that were played for the check."""
         if not (self.need.clip and self.raw):
             return ""
-        true_mean = shown_value(self.need, float(np.mean(self.raw)))
+        true_mean = shown_value(self.need, mean_of(self.raw))
         count = f"{self.clipped:,} of {len(self.raw):,} episodes"
         return f"{self.need.clipping} in {count}; unclipped, the mean seen is {true_mean}"
 
     def result(self) -> dict[str, Any]:
         """The check as signoff.json has it. `bound` is always on the requirement's side, whatever the verdict."""
         need, count = self.need, len(self.values)
-        estimate = float(np.mean(self.values)) if count else None
+        estimate = mean_of(self.values) if count else None
         bound = opposite = needed = None
         if self.void:
             statement = f"This check is void, because {self.void}."
@@ -188,6 +246,7 @@ class Check:
             if need.limits and not need.clip:
                 statement += f", assuming that no episode's {need.measure} can be {need.limits}"
             statement += f". Required: {need.target}." + f" It was {self.clip_note()}." * need.clip
+            statement += f" The alarm stands, although {self.doubt}." if self.doubt else ""
             if self.is_open:
                 needed, advice = self.outlook(estimate)
                 statement += f" {advice}"
@@ -196,8 +255,17 @@ class Check:
             bound_is="lower" if need.sign > 0 else "upper", threshold=need.threshold, estimate=estimate, episodes=count,
             opposite_bound=opposite, episodes_needed=needed, void=self.void or None, statement=statement,
             over=need.over, missing=need.missing, clipped_episodes=self.clipped if need.clip else None,
-            unclipped_estimate=float(np.mean(self.raw)) if need.clip and self.raw else None,
+            unclipped_estimate=mean_of(self.raw) if need.clip and self.raw else None,
+            margin=None if bound is None else need.sign * (bound - need.threshold) + 0.0, episodes_seen=len(self.raw),
+            events_seen=int(need.counts(np.array(self.raw)).sum()) if need.kind == "rate" else None,
+            log_wealth=None if self.lines is None else self.log_wealth, doubt=self.doubt or None,
         )  # fmt: skip
+
+
+def checks_of(plan: Plan) -> list[Check]:
+    count = len(plan.requirements) * len(plan.conditions)
+    pairs = ((need, name) for name in plan.conditions for need in plan.requirements)
+    return [Check(need, name, plan.delta, count, plan.min_episodes) for need, name in pairs]
 
 
 def plan_verdict(checks: list[Check]) -> str:

@@ -76,7 +76,7 @@ class Course:
     """What is the same for all of a condition's episodes."""
 
     condition: str
-    seed: int
+    seed: int | None
     horizon: Horizon
     measures: list[Measure]
 
@@ -85,8 +85,9 @@ class Course:
         return list(dict.fromkeys(measure.of for measure in self.measures if measure.of != "return"))
 
     def outcome(self, env: gym.Env, act: Policy, series: str, number: int) -> Outcome:
-        """An episode depends on (seed, series, number) alone, so every policy and condition meets the same seeds."""
-        seed = episode_seed(env, self.seed, "certify", series, number)
+        """An episode depends on (seed, series, number) alone, so every policy and condition meets the same seeds.
+        Trials do without the plan's seed, which depends on what they load."""
+        seed = episode_seed(env, self.seed if series == "signoff" else 1, "certify", series, number)
         episode = play(env, act, seed, self.horizon.steps, self.keys)
         totals = {measure: total_of(measure, episode) for measure in self.measures}
         unclear = [measure for measure in self.measures if is_unclear(measure, episode)]

@@ -33,6 +33,8 @@ class Outcome:
 
 
 def total_of(measure: Measure, episode: Episode) -> float | None:
+    if measure.is_built_in and measure.of != "return":
+        return float(len(episode.rewards) if measure.of == "length" else episode.terminated)
     values = episode.rewards if measure.of == "return" else episode.readings[measure.of]
     if measure == Measure("is_success"):
         return None if episode.last_info.get("is_success") is None else values[-1]
@@ -41,10 +43,13 @@ def total_of(measure: Measure, episode: Episode) -> float | None:
 
 def is_unclear(measure: Measure, episode: Episode) -> bool:
     """Whether several steps gave a key whose name does not say how they add up. A flag that stays 0 until its last
-    value is an event, which the sum, the highest and the last value all tell alike."""
+    value is an event, which the sum, the highest and the last value all tell alike. A key of info that is
+    called like one of our own measures leaves open which is meant."""
     if measure.over or measure.of in ("return", "cost", "is_success"):
         return False
     values = episode.readings[measure.of]
+    if measure.is_built_in:
+        return bool(values) and values[-1] != total_of(measure, episode)
     return len(values) > 1 and (any(values[:-1]) or values[-1] not in (0, 1))
 
 
@@ -52,6 +57,9 @@ def over_question(need: Requirement) -> Question:
     answers = dict(
         sum="their total", mean="their average", min="the lowest", max="the highest", last="the last one given"
     )
+    if need.measure.is_built_in:
+        problem = f"info has a {need.of!r} too, which is not the episode's. Rename that key, unless it is meant"
+        return Question("over", problem, answers)
     return Question("over", f"several steps give {need.of!r}, and the requirement does not say which counts", answers)
 
 

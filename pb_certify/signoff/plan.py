@@ -20,7 +20,7 @@ DEEP_KEY = re.compile(
 ONNX_KEYS: dict[str, type] = dict(onnx_actions=str, onnx_keys=list, onnx_inputs=list, onnx_output=str)
 PLAN_KEYS: dict[str, type] = dict(
     title=str, policy=str, env_id=str, env_kwargs=dict, max_episode_steps=int, delta=float, max_episodes=int, seed=int,
-    **ONNX_KEYS, conditions=dict, require=list,
+    **ONNX_KEYS, conditions=dict, require=list, min_episodes=int, files=list,
 ) | dict.fromkeys(OF_SIMULATORS, bool)  # fmt: skip
 COMMON_KEYS: dict[str, type] = dict(name=str, kind=str, of=str, over=str, missing=float)
 RANGE_KEYS: dict[str, type] = dict(min=float, max=float, clip=bool)
@@ -39,6 +39,7 @@ TYPE_NAMES = {
     list: "one or more [[require]] sections, with double brackets",
 }
 KEYS_TYPE = 'a list of names, such as ["speed", "angle"]'
+FILES_TYPE = 'a list of files or folders, such as ["model.zip"]'
 
 
 class Measure(NamedTuple):
@@ -47,9 +48,13 @@ class Measure(NamedTuple):
     of: str
     over: str | None = None
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.of in ("return", "length", "terminated") and not self.over
+
     def __str__(self) -> str:
-        if self.of == "return":
-            return "return"
+        if self.is_built_in:
+            return "terminated flag" if self.of == "terminated" else self.of
         return f"{OVER[self.over or ('last' if self.of == 'is_success' else 'sum')]} {self.of}"
 
 
@@ -83,6 +88,11 @@ class Requirement:
     def sign(self) -> int:
         """1 if the mean must be at least the threshold, and -1 if at most."""
         return 1 if self.at_most is None else -1
+
+    @property
+    def merit(self) -> int:
+        """1 if an episode is the better for a higher number, and -1 if for a lower."""
+        return self.sign * (-1 if self.kind == "rate" and self.event[0] == "below" else 1)
 
     @property
     def threshold(self) -> float:
@@ -122,6 +132,8 @@ class Requirement:
     @property
     def quantity(self) -> str:
         filled = "" if self.missing is None else f" (an episode with no {self.of} counts as {self.missing:.12g})"
+        if self.kind == "rate" and self.measure == Measure("terminated") and self.counts(0) != self.counts(1):
+            return f"the share of episodes that {'end before' if self.counts(1) else 'last until'} their time limit"
         if self.kind == "rate":
             return "the share of episodes whose {} is {} {:.12g}{}".format(self.measure, *self.event, filled)
         clipped = f" (a {self.measure} {self.limits} counts as that limit)" if self.clip else ""
@@ -147,7 +159,9 @@ class Plan:
     max_episode_steps: int | None = None
     delta: float = 0.05
     max_episodes: int = 5_000
-    seed: int = 1
+    min_episodes: int = 1
+    seed: int | None = None
+    files: list[str] = dataclasses.field(default_factory=list)
     assumed: tuple[str, ...] = ()  # those of OF_SIMULATORS that it sets
 
     @property
@@ -183,7 +197,7 @@ def check_keys(table: dict[str, Any], types: dict[str, type], place: str) -> Non
         else:
             fits = type(value) is types[key] and (types[key] is not str or is_one_line(str(value)))
         if not fits:
-            wanted = KEYS_TYPE if key in ("onnx_keys", "onnx_inputs") else TYPE_NAMES[types[key]]
+            wanted = dict(onnx_keys=KEYS_TYPE, onnx_inputs=KEYS_TYPE, files=FILES_TYPE).get(key, TYPE_NAMES[types[key]])
             refuse(f"{place}: {key} must be {wanted}, not {value!r:.80}.")
 
 
@@ -217,6 +231,8 @@ def contradiction_in(need: Requirement) -> str | None:
         return f"over = {need.over!r} must be one of {', '.join(OVER)}"
     if need.of == "return" and (need.over not in (None, "sum") or need.missing is not None):
         return "over and missing are for a key of info: the return is the sum of the rewards"
+    if need.kind == "rate" and need.measure == Measure("terminated") and need.counts(0) == need.counts(1):
+        return "terminated is 0 or 1, and the comparison is strict: above = 0 counts the episodes that ended early"
     if need.min >= need.max:
         return f"min = {need.min:g} must be below max = {need.max:g}"
     if need.kind == "rate" and need.measure == Measure("is_success") and need.counts(0) == need.counts(1):
@@ -238,7 +254,7 @@ def read_requirement(table: Any, number: int, file: str) -> Requirement:
         fault = "it has no kind" if kind is None else f"unknown kind {kind!r}"
         refuse(f'{file}, {place}: {fault}. Write kind = "rate", "mean" or "beats".')
     check_keys(table, KEYS_OF_KIND[kind], f"{file}, {place}")
-    if kind == "rate" and table.get("of") == "is_success" and "below" not in table:
+    if kind == "rate" and table.get("of") in ("is_success", "terminated") and "below" not in table:
         table = {"above": 0} | table
     need = Requirement(place=place, **{key: value for key, value in table.items() if key not in ONNX_KEYS})
     if problem := missing_from(kind, table) or contradiction_in(need):
@@ -254,7 +270,9 @@ def check_whole_plan(plan: Plan) -> None:
         "delta": (1e-100 <= plan.delta < 0.5, "above 0 and below 0.5: it is the chance of a wrong verdict, as 0.05"),
         "max_episodes": (plan.max_episodes >= 1, "1 or more"),
         "max_episode_steps": (plan.max_episode_steps is None or plan.max_episode_steps >= 1, "1 or more"),
-        "seed": (plan.seed >= 0, "0 or more"),
+        "min_episodes": (1 <= plan.min_episodes <= plan.max_episodes, f"from 1 to max_episodes, {plan.max_episodes}"),
+        "seed": ((plan.seed or 0) >= 0, "0 or more"),
+        "files": (all(isinstance(name, str) and is_one_line(name) for name in plan.files), FILES_TYPE),
     }
     for key, (holds, wanted) in ranges.items():
         if not holds:
@@ -283,20 +301,24 @@ def read_plan(path: Path) -> Plan:
         data = path.read_bytes()
         if DEEP_KEY.search(text := data.decode("utf-8-sig")):
             raise ValueError("a dotted key has more than 16 parts")
-        written = as_json(content := tomllib.loads(text))
+        as_json(content := tomllib.loads(text))  # which fails if it is nested too deep
     except OSError as error:
         refuse(f"can't read the plan {path}: {error.strerror}.")
     except UnicodeDecodeError:
         refuse(f"{path} is not UTF-8 text: a plan is a TOML file, saved as UTF-8.")
     except (ValueError, RecursionError) as error:
         refuse(f"{path} is not valid TOML: {error}.")
+    return plan_from(content, path, hashlib.sha256(data).hexdigest())
+
+
+def plan_from(content: dict[str, Any], path: Path, sha256: str) -> Plan:
     check_keys(content, PLAN_KEYS, path.name)
     apart = "require", "conditions", *OF_SIMULATORS, *ONNX_KEYS
     settings = {key: value for key, value in content.items() if key not in apart}
     settings["assumed"] = tuple(key for key in OF_SIMULATORS if content.get(key))
     needs = [read_requirement(table, i, path.name) for i, table in enumerate(content.get("require", []), 1)]
     conditions = content.get("conditions") or {"default": {}}
-    plan = Plan(path.absolute(), written, hashlib.sha256(data).hexdigest(), needs, conditions, **settings)
+    plan = Plan(path.absolute(), as_json(content), sha256, needs, conditions, **settings)
     check_whole_plan(plan)
     return plan
 

@@ -1,15 +1,20 @@
 """What signoff.json holds."""
 
 import dataclasses
-import datetime
-import sys
+import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from pb_certify.certificate.doubts import assumptions_behind
-from pb_certify.files import FORMAT, package_versions
+from pb_certify.files import FORMAT
+from pb_certify.policies.loaded import imported_versions
 from pb_certify.signoff.checks import Check, plan_verdict
+from pb_certify.signoff.plan import Plan
 from pb_certify.signoff.run import Signoff
+
+INSTALLED = re.compile("/(site|dist)-packages/")  # which goes by its version
 
 
 def overall_statement(verdict: str, checks: list[Check], stopped: str) -> str:
@@ -33,18 +38,33 @@ def overall_statement(verdict: str, checks: list[Check], stopped: str) -> str:
     return " ".join([*parts, f"Checks passed: {passed} of {len(checks)}."])
 
 
-def record_of(run: Signoff, replay_command: Callable[[str, int], str]) -> dict[str, Any]:
-    """`replay_command` gives the command that plays a condition's episode again."""
-    plan, results = run.plan, []
-    for check in run.checks:
+def overall_verdict(checks: list[Check], stopped: str | None) -> str:
+    verdict = plan_verdict(checks)
+    return "NOT SHOWN" if stopped and verdict == "PASS" else verdict  # its last trial was never played
+
+
+def record_of(
+    plan: Plan, checks: list[Check], replay_command: Callable[[str, int], str | None], stopped: str = ""
+) -> dict[str, Any]:
+    """What any sign-off has. `replay_command` gives the command that plays a condition's episode again."""
+    results = []
+    for check in checks:
         worst = [dict(episode=i, value=x, command=replay_command(check.condition, i)) for i, x in check.worst()]
         results.append(check.result() | dict(worst=worst))
-    verdict = plan_verdict(run.checks)
-    verdict = "NOT SHOWN" if run.stopped and verdict == "PASS" else verdict  # its last trial was never played
+    verdict = overall_verdict(checks, stopped)
+    return dict(
+        format=FORMAT, script="certify", subject="signoff", verdict=verdict,
+        statement=overall_statement(verdict, checks, stopped), checks=results, stopped=stopped or None,
+        delta=plan.delta, seed=plan.seed, min_episodes=plan.min_episodes, max_episodes=plan.max_episodes,
+        plan=plan.content, plan_path=str(plan.path), plan_sha256=plan.sha256, versions=imported_versions(),
+    )  # fmt: skip
+
+
+def facts_of(run: Signoff) -> dict[str, Any]:
+    """What a sign-off in a simulator has besides."""
     conditions = {name: each.facts | dict(episodes=run.counted[name]) for name, each in run.conditions.items()}
     first = next(iter(run.conditions.values())).facts
     env_file, env_sha256 = next(iter(first["sources"].items()), (None, None))
-    runtime = {"onnxruntime": sys.modules["onnxruntime"].__version__} if "onnxruntime" in sys.modules else {}
     terms = [term for each in run.conditions.values() for term in each.terms]
     doubts = [
         dataclasses.replace(doubt, fault=f"in {name}, {doubt.fault}")
@@ -52,14 +72,21 @@ def record_of(run: Signoff, replay_command: Callable[[str, int], str]) -> dict[s
         for doubt in each.doubts
     ]
     return dict(
-        format=FORMAT, script="certify", subject="signoff", verdict=verdict,
-        statement=overall_statement(verdict, run.checks, run.stopped), checks=results,
-        assumptions=list(dict.fromkeys(terms + assumptions_behind(doubts, plan.assumed))),
-        warnings=list(run.warnings), stopped=run.stopped or None,
-        delta=plan.delta, seed=plan.seed, max_episodes=plan.max_episodes, **run.players[None].origin,
+        assumptions=list(dict.fromkeys(terms + assumptions_behind(doubts, run.plan.assumed))),
+        warnings=list(run.warnings), **run.players[None].origin,
         baselines=[player.origin for baseline, player in run.players.items() if baseline],
         env_id=first["env_id"], env_path=env_file, env_sha256=env_sha256, conditions=conditions,
-        plan=plan.content, plan_path=str(plan.path), plan_sha256=plan.sha256,
-        date=datetime.datetime.now(datetime.UTC).isoformat(" ", "seconds"), seconds=round(run.seconds, 3),
-        versions=package_versions() | runtime,
+        seconds=round(run.seconds, 3), episodes_file=None,
     )  # fmt: skip
+
+
+def recorded_files(record: dict[str, Any]) -> dict[str, str]:
+    """Hashes by path from the plan's folder. Before release 0.3.0, a record had only its absolute paths."""
+    players = [record, *record["baselines"]]
+    hashes = {each["policy_path"]: each["policy_sha256"] for each in players if each["policy_path"]}
+    for condition in record["conditions"].values():
+        hashes |= {path: sha256 for path, sha256 in condition.get("sources", {}).items() if not INSTALLED.search(path)}
+    hashes[record["plan_path"]] = record["plan_sha256"]
+    root = Path(record["plan_path"]).parent
+    own = {os.path.relpath(path, root): sha256 for path, sha256 in hashes.items()}
+    return dict(sorted((own | record.get("files", {})).items()))

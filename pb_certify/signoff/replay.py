@@ -4,15 +4,21 @@ import contextlib
 from typing import Any
 
 from pb_certify.certificate.doubts import refuse_open
+from pb_certify.policies.loaded import Loaded
 from pb_certify.signoff.conditions import Condition, find_players
 from pb_certify.signoff.episodes import StepLog
 from pb_certify.signoff.plan import Plan
+from pb_certify.signoff.run import Signoff
 from pb_certify.signoff.table import column_names
 from pb_certify.sim.workers import like_a_worker
 
 
-def replay_episode(plan: Plan, name: str, number: int) -> tuple[list[dict[str, Any]], list[str]]:
+def replay_episode(plan: Plan, name: str, number: int, loaded: Loaded) -> tuple[list[dict[str, Any]], list[str]]:
     """One episode of that condition, for the policy and each baseline: its totals, and its steps as lines of text."""
+    if plan.seed is None:
+        with (run := Signoff(plan)).prepared(0):
+            run.settle_seed(loaded)
+        plan = run.plan
     players, lines, played = find_players(plan), [], []
     condition = Condition(plan, name, players)
     refuse_open(condition.unsettled)

@@ -1,6 +1,8 @@
 """One run of a plan: its conditions are played in turn, until each check is decided."""
 
 import contextlib
+import dataclasses
+import errno
 import functools
 import signal
 import time
@@ -10,13 +12,15 @@ from tqdm import tqdm
 
 from pb_certify.certificate.doubts import Doubt, as_plan_line
 from pb_certify.errors import RunError, tell
-from pb_certify.signoff.checks import Check, plan_verdict
+from pb_certify.policies.loaded import Loaded
+from pb_certify.signoff.checks import Check, checks_of, plan_verdict
 from pb_certify.signoff.conditions import Condition, cut_short, find_players, forbidden_by, try_conditions
 from pb_certify.signoff.episodes import Outcomes, Stand, outcomes_in_order, switch_to
 from pb_certify.signoff.interruption import Interruption
 from pb_certify.signoff.measures import Outcome
 from pb_certify.signoff.plan import Plan
 from pb_certify.signoff.table import EpisodeTable
+from pb_certify.signoff.tries import digest, question_of
 from pb_certify.sim.hangs import watching_for_hangs
 from pb_certify.sim.trials import ONE_SCENARIO, drift_since
 from pb_certify.sim.workers import Workers, like_a_worker, start_workers
@@ -28,8 +32,7 @@ class Signoff:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.players = plan, find_players(plan)
         self.conditions = {name: Condition(plan, name, self.players) for name in plan.conditions}
-        count = len(plan.requirements) * len(plan.conditions)
-        self.checks = [Check(need, name, plan.delta, count) for name in plan.conditions for need in plan.requirements]
+        self.checks = checks_of(plan)
         self.counted = dict.fromkeys(plan.conditions, 0)
         self.warnings: dict[str, None] = {}  # in order, and once each
         self.interruption, self.stopped, self.seconds = Interruption(), "", 0.0
@@ -54,6 +57,18 @@ class Signoff:
             for text in condition.warnings:
                 self.warn(text)
         try_conditions(plan, list(self.conditions.values()), self.players, workers, self.checks)
+
+    def settle_seed(self, loaded: Loaded) -> tuple[str, str]:
+        """After the trials, when all is loaded. Returns hashes of the question and of the controller alone."""
+        player = self.players[None]
+        own = player.origin.get("policy_sha256"), "" if player.candidate.saved else player.candidate.name
+        others = sorted({loaded.hashes[path] for path in loaded.stamps if path in loaded.hashes})
+        question = question_of(self.plan, [own, others])
+        if self.plan.seed is None:
+            self.plan = dataclasses.replace(self.plan, seed=int(question[:8], 16))
+        for condition in self.conditions.values():
+            condition.course = dataclasses.replace(condition.course, seed=self.plan.seed)
+        return question, digest(own, self.plan.env_id)
 
     def doubt(self, condition: Condition, doubt: Doubt, player: str | None = None) -> None:
         """Void the checks that this player takes part in, unless the plan takes the assumption on."""
@@ -131,6 +146,8 @@ class Signoff:
             self.stopped = "it was interrupted"
             self.interruption.number = self.interruption.number or signal.SIGINT
         except (Exception, SystemExit) as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                raise  # the table lacks an episode that was counted
             self.stopped = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
             tell(f"error: {self.stopped}.")
 

@@ -1,10 +1,17 @@
 """episodes.csv, a row an episode."""
 
 import csv
+import dataclasses
+from pathlib import Path
 from typing import TextIO
+
+import numpy as np
 
 from pb_certify.signoff.measures import Outcome
 from pb_certify.signoff.plan import Measure, Plan
+
+OWN = ["condition", "episode", "seed", "length"]
+OWN_IN_THE_FIELD = ["condition", "line", "group"]
 
 
 def as_cell(name: str) -> str:
@@ -21,16 +28,57 @@ def column_names(plan: Plan) -> dict[Measure, str]:
     }
 
 
+def column_of(plan: Plan, measure: Measure, baseline: str | None = None) -> str:
+    name = column_names(plan)[measure]
+    if baseline:
+        return as_cell(f"{name} of {baseline}")
+    return as_cell(f"info {name}" if name in OWN and not measure.is_built_in else name)
+
+
+def columns_of(plan: Plan) -> dict[str, tuple[str | None, Measure]]:
+    """Each column's baseline, or None for the policy, and its measure."""
+    own: list[tuple[str | None, Measure]] = [(None, measure) for measure in plan.measures]
+    others = [(need.baseline, need.measure) for need in plan.requirements if need.baseline]
+    return {column_of(plan, measure, player): (player, measure) for player, measure in [*own, *others]}
+
+
 class EpisodeTable:
     def __init__(self, plan: Plan, file: TextIO) -> None:
-        compared = [(need.baseline, need.measure) for need in plan.requirements if need.baseline]
-        self.writer, self.compared = csv.writer(file), list(dict.fromkeys(compared))
-        own, columns = ["condition", "episode", "seed", "length"], column_names(plan)
-        names = [f"info {name}" if name in own else name for name in columns.values()]
-        names += [f"{columns[measure]} of {baseline}" for baseline, measure in self.compared]
-        self.writer.writerow([*own, *map(as_cell, names)])
+        columns = {name: column for name, column in columns_of(plan).items() if name not in OWN}
+        self.writer, self.compared = csv.writer(file), list(columns.values())
+        self.writer.writerow([*OWN, *columns])
 
     def add(self, condition: str, number: int, played: dict[str | None, Outcome]) -> None:
-        own = played[None]
-        others = [played[name].totals[measure] if name in played else None for name, measure in self.compared]
-        self.writer.writerow([as_cell(condition), number, own.seed, own.length, *own.totals.values(), *others])
+        totals = [played[name].totals[measure] if name in played else None for name, measure in self.compared]
+        self.writer.writerow([as_cell(condition), number, played[None].seed, played[None].length, *totals])
+
+
+@dataclasses.dataclass
+class Recorded:
+    """Episodes from the field: each one's condition by its place in the plan, its first line, group and measures."""
+
+    conditions: np.ndarray
+    lines: np.ndarray
+    groups: np.ndarray | None
+    totals: dict[Measure, np.ndarray]  # NaN where it has none
+
+    def write(self, plan: Plan, path: Path) -> None:
+        names = np.array([*map(as_cell, plan.conditions)], object)
+        groups = np.full(len(self.lines), "") if self.groups is None else self.groups
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file)
+            writer.writerow([*OWN_IN_THE_FIELD, *(column_of(plan, measure) for measure in self.totals)])
+            for part in np.array_split(np.arange(len(groups)), len(groups) // 50_000 + 1):
+                cells = [np.where(np.isnan(x[part]), "", x[part].astype(object)) for x in self.totals.values()]
+                writer.writerows(zip(names[self.conditions[part]], self.lines[part], groups[part], *cells, strict=True))
+
+    @classmethod
+    def read(cls, plan: Plan, path: Path) -> "Recorded":
+        places = {as_cell(name): place for place, name in enumerate(plan.conditions)}
+        measures = list(dict.fromkeys(need.measure for need in plan.requirements))
+        with open(path, encoding="utf-8", newline="") as file:
+            next(rows := csv.reader(file))
+            numbers = ((places[name], *(float(cell or "nan") for cell in cells)) for name, *cells in rows)
+            conditions, lines, groups, *totals = np.fromiter(numbers, (float, 3 + len(measures))).T
+        grouped = not np.isnan(groups).all()
+        return cls(conditions, lines.astype(int), groups if grouped else None, dict(zip(measures, totals, strict=True)))

@@ -19,6 +19,7 @@ from joblib.externals import loky
 from tqdm import tqdm
 
 from pb_certify.errors import RunError, refuse
+from pb_certify.policies.loaded import taking_news, watching_loads, with_news
 from pb_certify.sim.environments import EnvFn
 from pb_certify.sim.hangs import watching_for_hangs
 from pb_certify.sim.seeds import keeping_random_state
@@ -56,6 +57,7 @@ def prepare_worker(parent: int) -> None:
     torch.set_num_threads(1)
     loky.process_executor._MAX_MEMORY_LEAK_SIZE = math.inf  # or a worker that grows by 300 MB is replaced
     sys.stdout = sys.stderr  # nothing may mix with the result
+    for_life.enter_context(watching_loads())
 
 
 def open_own_env(make_env: EnvFn) -> None:
@@ -66,7 +68,7 @@ def open_own_env(make_env: EnvFn) -> None:
 
 def work(job: Job, argument: Any) -> Any:
     try:
-        return job(own_env, argument)
+        return with_news(job(own_env, argument))
     except SystemExit:
         raise RunError("the environment called exit() in a worker") from None
 
@@ -104,6 +106,9 @@ class Workers:
                     return task.result()
         raise RunError("a worker died (a crash in the environment? If memory ran out, use fewer workers)")
 
+    def work_of(self, task: futures.Future) -> Any:
+        return taking_news(*self.result_of(task))
+
     def submit(self, job: Job, argument: Any) -> futures.Future:
         """To the worker with the least left to do."""
         self.tasks = [[task for task in tasks if not task.done()] for tasks in self.tasks]
@@ -116,7 +121,7 @@ class Workers:
         if self.alone:
             with like_a_worker():
                 return [job(self.env, argument)]
-        return [self.result_of(task) for task in [pool.submit(work, job, argument) for pool in self.pools]]
+        return [*map(self.work_of, [pool.submit(work, job, argument) for pool in self.pools])]
 
     def in_order(self, jobs: Iterable[tuple[Job, Any]]) -> Generator[Any, None, None]:
         """Results in the order of their jobs, and not as they finish. Workers run a little ahead of the reader."""
@@ -127,8 +132,8 @@ class Workers:
                 continue
             ahead.append(self.submit(job, argument))
             if len(ahead) >= 2 * len(self.pools):
-                yield self.result_of(ahead.popleft())
-        yield from map(self.result_of, ahead)
+                yield self.work_of(ahead.popleft())
+        yield from map(self.work_of, ahead)
 
     def play_all(self, job: Job, episodes: int) -> list[Any]:
         """The job's results for spans of numbers that cover the episodes."""

@@ -12,7 +12,7 @@ from pb_certify.certificate.doubts import RULED_OUT, Doubt, reward_fault
 from pb_certify.certificate.signs import comes_in_runs, drift, repeats_beyond_chance, was_sorted
 from pb_certify.errors import refuse
 from pb_certify.tables import names
-from pb_certify.tables.cells import ANSWERS, MISSING, as_names, is_number, only_texts, plain_name
+from pb_certify.tables.cells import ANSWERS, MISSING, Cells, as_names, is_number, only_texts, plain_name
 from pb_certify.tables.episodes import (
     COPIES,
     EMPTY,
@@ -112,17 +112,21 @@ def choose_column(table: Table, column: str | None) -> int:
     return found[0]
 
 
+def refuse_summaries(table: Table, lines: np.ndarray, columns: dict[int, Cells]) -> None:
+    for cells in columns.values():
+        for cell in filter(SUMMARY_ROW.fullmatch, set(only_texts(cells))):
+            if cell != cells[0]:
+                fault = f"{cell!r} seems to mark a summary of other rows"
+                table.fail(lines[list(cells).index(cell)], None, f"{fault}. {ONE_EPISODE}")
+
+
 def read_rows(
     table: Table, index: int, margin: Margin, skip_empty: bool, may_be_missing: bool
 ) -> tuple[np.ndarray, int]:
     """The column's values, and how many rows had none."""
     parts, skipped = [], 0
     for lines, columns in table.chunks({index, *margin.wanted, *(set(range(len(table.names))) - table.wide)}):
-        for other in columns.keys() - {index}:
-            for cell in filter(SUMMARY_ROW.fullmatch, set(only_texts(columns[other]))):
-                if cell != columns[other][0]:
-                    fault = f"{cell!r} seems to mark a summary of other rows"
-                    table.fail(lines[list(columns[other]).index(cell)], None, f"{fault}. {ONE_EPISODE}")
+        refuse_summaries(table, lines, {i: columns[i] for i in columns.keys() - {index}})
         cells, kept = columns[index], np.ones(len(lines), bool)
         if skip_empty:
             kept = np.array([bool(name) for name in as_names(cells)])
@@ -239,14 +243,15 @@ def doubts_about_columns(table: Table, margin: Margin, firsts: np.ndarray, group
     return doubts
 
 
-def doubts_about_returns(values: np.ndarray) -> list[Doubt]:
-    """Signs that these, in the file's order, are not independent episodes of one frozen policy."""
+def doubts_about_returns(values: np.ndarray, tests: int = 1) -> list[Doubt]:
+    """Signs that these, in the file's order, are not independent episodes of one frozen policy. A file that is
+    put to several such `tests` shares their level."""
     doubts, frozen = [], "play new episodes with a frozen policy"
     if not was_sorted(values):
-        if way := drift(values, 1e-3):
+        if way := drift(values, 1e-3 / tests):
             seen = f"the outcomes get {'better' if way > 0 else 'worse'} through the file, as in training"
             doubts.append(Doubt("assume_one_policy", seen, frozen))
-        elif comes_in_runs(values, 5e-4):
+        elif comes_in_runs(values, 5e-4 / tests):
             seen = "good outcomes come in runs, as in training, in a moving average or in one episode's steps"
             doubts.append(Doubt("assume_one_policy", seen, frozen))
     if len(values) > 1 and not np.ptp(values) and float(f"{values[0]:.4g}") != values[0] != round(values[0]):

@@ -171,7 +171,7 @@ def test_the_users_own_estimates_give_an_estimate_that_survives_their_being_wron
     assert (certificate["verdict"], certificate["lower_bound"]) == (None, None)
     assert certificate["mean_return"] == pytest.approx(ward(0.1).value(TARGET), abs=0.02)
     assert certificate["overlap"]["mean_weight"] > 1.15
-    assert "<h1>ESTIMATE</h1>" in Path("page.html").read_text()
+    assert "<h1>ESTIMATE, not a certificate</h1>" in Path("page.html").read_text()
 
 
 @pytest.mark.slow

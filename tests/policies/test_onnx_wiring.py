@@ -225,6 +225,6 @@ def test_a_plan_reads_its_policy_and_its_baseline_each_in_its_own_way(capfd):
     beats |= dict(onnx_inputs=[], onnx_output="q", onnx_actions="env")
     record = sign(beats, **plan)
     assert [each["onnx_output"] for each in (record, *record["baselines"])] == ["y", "q"]
-    assert float(episodes()[0]["return"]) == pytest.approx(10) and "seen: 8\n" in capfd.readouterr().out
+    assert float(episodes()[0]["return"]) == pytest.approx(10) and "average of 8 in" in capfd.readouterr().out
     clash = write_plan(beats, beats | dict(name="again", onnx_output="p"), **plan)
     assert exit_code(signoff, clash, "--out-dir", "again") == 2 and "differ in how" in capfd.readouterr().err

@@ -172,11 +172,9 @@ def test_a_function_in_the_current_folder_gets_a_verdict(run, monkeypatch):
 
 @pytest.mark.slow
 def test_a_policy_that_draws_random_numbers_gets_the_same_certificate_from_any_workers(run):
-    alone = run(*function("dice"))
-    assert (
-        alone | {"date": 0} == run(*function("dice"), "--workers", 2) | {"date": 0}
-        and "although" not in alone["statement"]
-    )
+    alone, shared = run(*function("dice")), run(*function("dice"), "--workers", 2)
+    assert alone["files"].items() <= shared["files"].items()  # a worker also loads what pytest has imported here
+    assert alone | {key: shared[key] for key in ("date", "files")} == shared and "although" not in alone["statement"]
     assert alone["mean_return"] != run(*function("dice"), "--seed", 2)["mean_return"]
 
 

@@ -71,6 +71,8 @@ def test_the_result_is_the_same_with_any_number_of_workers():
     beyond = {"fault": "raises", "at": alone["conditions"]["rough"]["episodes"]}  # only a worker that is ahead meets it
     plan["conditions"] = TWO | {"rough": TWO["rough"] | beyond}
     shared = sign(*needs, **plan, out="w2", flags=["--workers", 2])
+    for worst in (worst for record in (alone, shared) for check in record["checks"] for worst in check["worst"]):
+        worst["command"] = worst["command"].replace("/w2 ", "/w0 ")
     assert alone["checks"] == shared["checks"] and episodes("w0") == episodes("w2") and len(episodes("w0")) > 200
     sign(*needs, **plan, flags=["--workers", 0, "--seed", 2])
     assert not {row["seed"] for row in episodes()} & {row["seed"] for row in episodes("w0")}

@@ -1,0 +1,247 @@
+"""`certify.py verify`: whether the files of a sign-off, a run or improve_offline.py still belong together."""
+
+import contextlib
+import csv
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from pb_certify.commands.exits import exit_codes
+from pb_certify.errors import BadInput, refuse
+from pb_certify.files import FORMAT, file_sha256, package_versions, seal_holds
+from pb_certify.policies.loaded import watching_loads, weights_beside
+from pb_certify.policies.saved import read_torch
+from pb_certify.signoff.recheck import differences_in_episodes, differences_in_verdicts, plan_of, rows_by_condition
+from pb_certify.signoff.record import recorded_files
+
+DAMAGE = ValueError, KeyError, TypeError, AttributeError, IndexError, FileNotFoundError, csv.Error
+Record = dict[str, Any]
+
+
+@dataclasses.dataclass
+class VerifyArgs:
+    """Check that a result's files belong together. Exit code 0: all agree; 2: bad input; 3: something differs."""
+
+    folder: tyro.conf.Positional[str]
+    """the folder of a sign-off, of a run, or of improve_offline.py"""
+    policy: str | None = None
+    """a file or run folder, such as the deployed one, to compare with the policy that the result is about"""
+    rerun: bool = False
+    """play a sign-off's episodes again, which runs the code that its plan names"""
+    workers: int | None = None
+    """processes for --rerun; if left out, one for each core allowed, at most 8; 0 for this process"""
+
+
+class Findings:
+    """Prints each as it is made."""
+
+    def __init__(self) -> None:
+        self.differences = self.gaps = 0
+        self.out = sys.stdout
+
+    def agree(self, text: str) -> None:
+        print(f"agrees       {text}", file=self.out)
+
+    def differ(self, text: str) -> None:
+        self.differences += 1
+        print(f"DIFFERS      {text}", file=self.out)
+
+    def skip(self, text: str) -> None:
+        self.gaps += 1
+        print(f"not checked  {text}", file=self.out)
+
+    def all_of(self, differences: list[str], otherwise: str) -> None:
+        for text in differences:
+            self.differ(text)
+        if not differences:
+            self.agree(otherwise)
+
+    def compare(self, name: str, path: Path, sha256: str) -> None:
+        if not path.is_file():
+            self.differ(f"{name} is missing")
+        elif (now := file_sha256(path)) != sha256:
+            self.differ(f"{name} has the SHA-256 {now}, and the record has {sha256}")
+        else:
+            self.agree(name)
+
+
+def read_record(path: Path, found: Findings, unsealed: str) -> Record:
+    """Also compares the record, and the files beside it, with their hashes."""
+    record = json.loads(data := path.read_bytes())
+    if record.get("outputs") or record.get("record_sha256"):
+        holds = seal_holds(data, record["record_sha256"])
+        if holds and record["format"] > FORMAT:
+            refuse(f"{path} has format {record['format']}, and this script reads up to {FORMAT}: use a newer release.")
+        found.all_of([] if holds else [f"{path.name} was changed after it was written"], path.name)
+        for name, sha256 in record["outputs"].items():
+            found.compare(name, path.with_name(name), sha256)
+    else:
+        found.skip(f"{unsealed}: the record has no such hash")
+    return record
+
+
+def compare_policy(given: str, sha256: str | None, hashes: list[str], found: Findings) -> None:
+    """`hashes` are those of all files in the record, such as the weights that a controller's module loads."""
+    path = Path(given, "policy.pt") if os.path.isdir(given) else Path(given)
+    if (now := file_sha256(path)) == sha256:
+        found.agree(f"{given} is the policy that the result is about")
+    else:
+        known = " (it is another of the record's files)" * (now in hashes)
+        found.differ(f"{given} is not the policy that the result is about{known}: its SHA-256 is not {sha256}")
+    for weights in weights_beside(str(path)) if path.suffix.lower() == ".onnx" else ():
+        if not hashes:
+            found.skip(f"{weights}, which {given} loads: the record has no hash of it")
+        elif weights.is_file() and file_sha256(weights) in hashes:
+            found.agree(str(weights))
+        else:
+            found.differ(f"{weights}, which {given} loads, is not one of the record's files")
+
+
+def plans_folder(folder: Path, record: Record, files: dict[str, str]) -> Path:
+    """As seen from the sign-off's. If that alone has moved, where it was, or else the current folder."""
+    then, way = Path(record["plan_path"]).parent, record.get("plan_folder")
+    if way is None:
+        out = re.search(r"\0--out[-_]dir[\0=]([^\0]*)", "\0".join(shlex.split(record["command"])))
+        way = os.path.relpath(then, Path(record["folder"], out[1] if out else ""))
+    places, inside = [(folder / way).resolve(), then, Path.cwd()], [name for name in files if name[:3] != "../"]
+    return next((place for place in places if any((place / name).is_file() for name in inside)), places[0])
+
+
+def has_grown(path: Path, record: Record) -> bool:
+    if not path.is_file() or path.stat().st_size <= record["episodes_file_bytes"]:
+        return False
+    with open(path, "rb") as file:
+        start = hashlib.sha256(file.read(record["episodes_file_bytes"]))
+    return start.hexdigest() == record["files"][record["episodes_file"]]
+
+
+def verify_signoff(folder: Path, args: VerifyArgs, found: Findings) -> None:
+    record = read_record(folder / "signoff.json", found, "signoff.json, episodes.csv and report.html, byte for byte")
+    if args.rerun and record.get("episodes_file"):
+        refuse("these episodes were recorded in the field, and can't be played again: leave out --rerun.")
+    files, then = recorded_files(record), Path(record["plan_path"]).parent
+    root = plans_folder(folder, record, files)
+    print(f"The plan's folder is {root}.")
+    for name, sha256 in files.items():
+        stayed = name.startswith("..") and not (root / name).exists()  # outside a project that has moved
+        path = Path(os.path.normpath(then / name)) if stayed else root / name
+        if name == record.get("episodes_file") and has_grown(path, record):
+            found.agree(f"{name}, up to the rows that were added since")
+        else:
+            found.compare(name, path, sha256)
+    if "files" not in record:
+        found.skip("other files that the controller or the environment loads: the record has none")
+    if args.policy:
+        compare_policy(args.policy, record.get("policy_sha256"), list(record.get("files", {}).values()), found)
+    for name, version in package_versions().items():
+        if record["versions"].get(name, version) != version:
+            print(f"note: {name} was {record['versions'][name]}, and is {version} here.")
+    plan, table = plan_of(record, root), (folder / "episodes.csv").absolute()
+    try:
+        found.all_of([*differences_in_verdicts(plan, record, table)], "the verdicts, worked out from episodes.csv")
+    except DAMAGE as error:
+        found.differ(f"episodes.csv does not fit signoff.json ({type(error).__name__}: {error})")
+    if not args.rerun:
+        found.skip("that the episodes are the controller's" + ": --rerun plays them" * (record["seed"] is not None))
+    elif found.differences:
+        found.skip("the episodes: no code is run while something differs")
+    elif "assume_independent" in plan.assumed:
+        found.skip("the episodes: the plan has assume_independent, so a seed need not give the same one again")
+    else:
+        rows = rows_by_condition(plan, table)
+        sys.path.insert(0, str(root / os.path.relpath(record["folder"], then)))
+        with contextlib.chdir(root), contextlib.redirect_stdout(sys.stderr), watching_loads() as loaded:
+            differences = [*differences_in_episodes(plan, rows, args.workers)]
+        others = [name for name, sha256 in loaded.relative().items() if sha256 not in files.values()]
+        differences += [f"{name} is loaded now, and is not in the record" for name in others if "files" in record]
+        found.all_of(differences, "the episodes, played again")
+
+
+def verdict_fits(certificate: Record) -> bool:
+    """A PASS needs its bounds, and bounds that would do need a reason to be none."""
+    threshold, gain, lower = certificate["threshold"], certificate.get("improvement"), certificate.get("better")
+    sign, bound = (-1, certificate["upper_bound"]) if lower == "lower" else (1, certificate["lower_bound"])
+    claims = [] if threshold is None else [bound is not None and sign * bound >= sign * threshold]
+    claims += [(gain["lower_bound"] or 0) > 0] if gain and threshold is None else []
+    if (rate := certificate.get("violations")) and rate["at_most"] is not None:
+        claims.append(rate["upper_bound"] is not None and rate["upper_bound"] <= rate["at_most"])
+    if certificate.get("comparisons") and not claims:
+        return True
+    return (certificate["verdict"] == "PASS") == (bool(claims) and all(claims) and not certificate.get("withheld"))
+
+
+def verify_certificate(path: Path, found: Findings) -> str:
+    """Returns the hash of its policy. An earlier certificate of a run has its policy under another name."""
+    certificate, folder = read_record(path, found, f"{path.name} itself, and any report or table"), path.parent
+    sha256 = certificate["policy_sha256"]
+    others = [] if path.name == "certificate.json" else sorted(folder.glob("*policy*.pt"))
+    policy = next((other for other in others if file_sha256(other) == sha256), folder / "policy.pt")
+    if not certificate.get("outputs"):
+        found.compare(f"{policy.name}, the policy of {path.name},", policy, sha256)
+    fault = f"the verdict {certificate['verdict']} of {path.name} does not follow from its bounds"
+    found.all_of([] if verdict_fits(certificate) else [fault], f"the verdict of {path.name}, with its bounds")
+    if source := certificate.get("source_sha256") and certificate["source"]:
+        way = certificate.get("source_from_here")
+        places = [folder / way] if way else [parent / source for parent in folder.resolve().parents]
+        log = next((place for place in [*places, Path(source)] if place.is_file()), None)
+        if log or way:
+            found.compare(source, log or places[0], certificate["source_sha256"])
+        else:
+            found.skip(f"{source}: the record does not say where it is. Verify from the folder that it was made in")
+    return sha256
+
+
+def verify_run(folder: Path, args: VerifyArgs, found: Findings) -> None:
+    sha256 = None
+    for path in sorted(folder.glob("certificate*.json")):  # the current one comes last
+        try:
+            own = verify_certificate(path, found)
+            sha256 = own if path.name == "certificate.json" else sha256
+        except DAMAGE as error:
+            found.differ(f"{path.name} is damaged ({type(error).__name__}: {error})")
+    for path in sorted(folder.glob("*.pt")):
+        try:
+            read_torch(path)
+            found.agree(f"{path.name}, with its own checksums")
+        except BadInput as error:
+            found.differ(str(error))
+    if (folder / "config.json").exists():
+        found.skip("the run's settings, metrics, replay buffer and code: a run keeps no hash of them")
+    if sha256 is None:
+        found.skip("any claim about policy.pt: there is no certificate.json to go by")
+        sha256 = file_sha256(folder / "policy.pt") if (folder / "policy.pt").is_file() else None
+    if args.policy:
+        compare_policy(args.policy, sha256, [], found)
+
+
+def cli(words: list[str]) -> int:
+    return main(tyro.cli(VerifyArgs, args=words, prog="certify.py verify"))
+
+
+@exit_codes()
+def main(args: VerifyArgs) -> int:
+    folder, found = Path(args.folder), Findings()
+    is_signoff = (folder / "signoff.json").is_file()
+    if not (is_signoff or (folder / "certificate.json").is_file() or (folder / "policy.pt").is_file()):
+        refuse(f"{folder} has no signoff.json, certificate.json or policy.pt: name the folder of a result.")
+    if args.policy is not None and not (os.path.isfile(args.policy) or Path(args.policy, "policy.pt").is_file()):
+        refuse(f"--policy: {args.policy} is neither a file nor a run folder. For module:name, give the module's file.")
+    if args.rerun and not is_signoff:
+        refuse("--rerun is for a sign-off. `certify.py policy` tests a run's policy on new episodes.")
+    try:
+        (verify_signoff if is_signoff else verify_run)(folder, args, found)
+    except DAMAGE as error:
+        if not is_signoff or (isinstance(error, BadInput) and not found.differences):
+            raise
+        found.differ(f"signoff.json is damaged ({type(error).__name__}: {error})")
+    gaps = f" Not checked: {found.gaps}." * bool(found.gaps)
+    print(f"Differences: {found.differences}.{gaps}" if found.differences else f"All that was checked agrees.{gaps}")
+    return 3 if found.differences else 0

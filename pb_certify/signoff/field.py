@@ -1,0 +1,169 @@
+"""The plan's checks on episodes that were recorded in the field, a row an episode or a step."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection
+
+import numpy as np
+
+from pb_certify.certificate.claim import Claim
+from pb_certify.certificate.doubts import Doubt, as_flag, as_plan_line
+from pb_certify.certificate.signs import repeats_beyond_chance, was_sorted
+from pb_certify.signoff.checks import Check, checks_of
+from pb_certify.signoff.measures import over_question
+from pb_certify.signoff.plan import Measure, Plan, did_you_mean
+from pb_certify.signoff.table import Recorded, as_cell, column_names
+from pb_certify.tables import names
+from pb_certify.tables.cells import as_names, plain_name
+from pb_certify.tables.episodes import COPIES, EMPTY, Margin, Reading, doubts_about_rewards, group_means
+from pb_certify.tables.formats import open_table
+from pb_certify.tables.returns import (
+    check_ids,
+    doubts_about_columns,
+    doubts_about_lengths,
+    doubts_about_returns,
+    find_returns_header,
+    lengths_of_episodes,
+    refuse_summaries,
+    rows_are_steps,
+)
+from pb_certify.tables.table import Layout, Table
+
+MIXER = 0x2545F4914F6CDD1D
+
+
+def columns_of(table: Table, plan: Plan) -> dict[Measure, int]:
+    """A measure's column is named as in episodes.csv, or by its key. Steps need none for their number."""
+    found, cure = {}, "Each measure of the plan needs one."
+    for measure in dict.fromkeys(need.measure for need in plan.requirements):
+        wanted = [f"{measure.over} {measure.of}", measure.of, *["reward"] * (measure.of == "return")]
+        present = [name for name in wanted if plain_name(name) in map(plain_name, table.names)]
+        if present or measure != Measure("length"):
+            found[measure] = table.find_column((present or [measure.of])[0], cure)
+    return found
+
+
+def read_rows(table: Table, plan: Plan, wanted: set[int], margin: Margin) -> tuple[dict[int, np.ndarray], np.ndarray]:
+    """The columns, with NaN for a missing value, and each row's condition by its place in the plan."""
+    places = {spelled.strip(): i for i, name in enumerate(plan.conditions) for spelled in (as_cell(name), name)}
+    named = len(plan.conditions) > 1 or (plan.content.get("conditions") and "condition" in map(plain_name, table.names))
+    index = table.find_column("condition", "The plan has several: say in each row which it was.") if named else None
+    parts, conditions = defaultdict[int, list[np.ndarray]](list), []
+    for lines, columns in table.chunks({*wanted, *margin.wanted, *(set(range(len(table.names))) - table.wide)}):
+        refuse_summaries(table, lines, {i: columns[i] for i in columns.keys() - wanted - {index}})
+        for i in wanted:
+            parts[i].append(table.outcomes(lines, i, columns[i], may_be_missing=True))
+        said = [next(iter(places))] * len(lines) if index is None else as_names(columns[index])
+        for name in (name for name in dict.fromkeys(said) if name not in places):
+            hint = did_you_mean(name, list(plan.conditions))
+            table.fail(lines[said.index(name)], index, f"the plan has no condition {name!r}. {hint}")
+        conditions.append(np.array([places[name] for name in said]))
+        margin.add(lines, columns)
+    margin.finish()
+    return {i: np.concatenate(part) for i, part in parts.items()}, np.concatenate(conditions)
+
+
+def over_steps(measure: Measure, values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, bool]:
+    """Each episode's value, as `total_of` has it, and whether any `is_unclear`."""
+    starts, given = lengths.cumsum() - lengths, ~np.isnan(values)
+    if measure in (Measure("is_success"), Measure("terminated"), Measure("length")):
+        return values[starts + lengths - 1], False
+    counts, sums = np.add.reduceat(given.astype(int), starts), np.add.reduceat(np.nan_to_num(values), starts)
+    last = values[np.maximum.reduceat(np.arange(len(values)) * given, starts)]
+    ways = dict(sum=sums, mean=sums / np.maximum(counts, 1), last=last)
+    ways |= dict(min=np.fmin.reduceat(values, starts), max=np.fmax.reduceat(values, starts))
+    is_event = (np.add.reduceat(np.nan_to_num(abs(values)), starts) == last) & np.isin(last, (0, 1))
+    unclear = not measure.over and measure.of not in ("return", "cost") and bool(((counts > 1) & ~is_event).any())
+    return np.where(counts > 0, ways[measure.over or "sum"], np.nan), unclear
+
+
+def doubts_about_gaps(values: np.ndarray, lengths: np.ndarray, name: str) -> list[Doubt]:
+    """A reading that was lost may have been the bad one. A value in the last row alone is the episode's outcome."""
+    lasts = lengths.cumsum() - 1
+    counts = np.add.reduceat(np.isfinite(values).astype(int), lasts + 1 - lengths)
+    gaps = np.count_nonzero((counts > np.isfinite(values[lasts])) & (counts < lengths))
+    return [Doubt("assume_complete", f"{gaps:,} episodes lack {name!r} in some steps", "fill those in")] if gaps else []
+
+
+def doubts_about_order(plan: Plan, episodes: Recorded) -> list[Doubt]:
+    """The signs that any file of returns may show, in each condition and measure. They share one level."""
+    doubts, tests = [], len(plan.conditions) * len(episodes.totals)
+    for place, name in enumerate(plan.conditions):
+        own, series = episodes.conditions == place, {}
+        for measure, totals in episodes.totals.items():
+            if (kept := own & ~np.isnan(totals)).any():
+                series[measure] = group_means(totals[kept], None if episodes.groups is None else episodes.groups[kept])
+        in_order = any(map(was_sorted, series.values()))  # which puts the other measures in some order too
+        for measure, values in series.items():
+            merit = next(need.merit for need in plan.requirements if need.measure == measure)
+            for doubt in doubts_about_returns(merit * values, tests):
+                if doubt != COPIES and not (in_order and doubt.key == "assume_one_policy"):
+                    doubts.append(dataclasses.replace(doubt, fault=f"in the {measure} in {name}, {doubt.fault}"))
+    contents = episodes.conditions
+    for totals in episodes.totals.values():
+        contents = contents * MIXER + np.unique(totals, return_inverse=True)[1]
+    return doubts + [COPIES] * (episodes.groups is None and repeats_beyond_chance(contents))
+
+
+def read_episodes(path: str, plan: Plan, layout: Layout) -> tuple[Recorded, Reading]:
+    """Refuses, with all of the table's questions, unless every one is settled."""
+    for need in (need for need in plan.requirements if need.baseline):
+        plan.reject(need.place, "recorded episodes have no pair to compare with: use a plan without beats.")
+    table = open_table(path, layout)
+    find_returns_header(table, column_names(plan)[plan.requirements[0].measure])
+    found = columns_of(table, plan)
+    margin = Margin(table, layout, {i for measure, i in found.items() if measure.of != "terminated"})
+    columns, conditions = read_rows(table, plan, set(found.values()), margin)
+    for i in (i for kind in (names.EPISODE, names.SEED) for i in table.columns_like(kind) if i in margin.keys):
+        if i != margin.group:  # each condition may number its own episodes
+            margin.keys[i] = np.where(margin.keys[i] == EMPTY, EMPTY, margin.keys[i] + conditions * MIXER)
+
+    reading, rows, lengths = Reading(margin.count), np.arange(margin.count), np.ones(margin.count, int)
+    telling = [*table.columns_like(names.STEP_REWARD), *found.values(), 0][0]
+    if in_steps := rows_are_steps(table, telling, margin):
+        lengths = lengths_of_episodes(table, margin, reading)
+        reading.doubts += margin.doubts_about_ends(rows, lengths, plan.max_episode_steps)
+    else:
+        check_ids(table, margin)
+        reading.doubts += doubts_about_lengths(table, margin, np.nan_to_num(columns.get(telling, lengths)), None)
+    for doubt in margin.doubts_about_outcomes(np.zeros(margin.count), Claim()):  # those from the other columns
+        reading.doubts.append(dataclasses.replace(doubt, cure="give each episode once, with its true outcome"))
+    firsts, totals = lengths.cumsum() - lengths, {}
+    for row in np.flatnonzero(conditions != conditions[firsts].repeat(lengths))[:1]:
+        table.fail(margin.lines[row], None, "the condition changes within an episode, which must be in one.")
+    for need in {need.measure: need for need in plan.requirements}.values():
+        if need.measure not in found:
+            if not in_steps:
+                table.find_column("length", "The plan needs it, or --rows steps if each row is a step.")
+            totals[need.measure] = lengths.astype(float)
+            continue
+        values, name = columns[found[need.measure]], table.names[found[need.measure]]
+        for row in np.flatnonzero(np.isnan(values) & (need.of == "return"))[:1]:
+            table.fail(margin.lines[row], found[need.measure], "the value is missing. Put it in.")
+        totals[need.measure], unclear = over_steps(need.measure, values, lengths)
+        table.questions += [f"{plan.path.name}, {need.place}: {over_question(need).text(as_plan_line)}"] * unclear
+        if in_steps and (need.over == "sum" or need.measure in (Measure("return"), Measure("cost"))):
+            reading.doubts += doubts_about_rewards(np.nan_to_num(values), lengths, name)
+        reading.doubts += doubts_about_gaps(values, lengths, name)
+    groups = margin.groups(rows, lengths, reading)
+    if table.questions:
+        table.refuse_all()
+    episodes = Recorded(conditions[firsts], margin.lines[firsts], groups, totals)
+    reading.doubts += doubts_about_columns(table, margin, firsts, groups is not None)
+    reading.doubts += margin.doubts_about_numbering() + doubts_about_order(plan, episodes)
+    if groups is not None:
+        whole = "weighs the same, and has all of its episodes in the file"
+        reading.assumptions.append(f"each value of {reading.group_column!r} {whole}")
+    return episodes, reading
+
+
+def judge(plan: Plan, episodes: Recorded, doubts: Collection[Doubt] = ()) -> list[Check]:
+    """Each doubt withholds every PASS, and no FAIL."""
+    checks = checks_of(plan)
+    for check in checks:
+        own = episodes.conditions == list(plan.conditions).index(check.condition)
+        groups = None if episodes.groups is None else episodes.groups[own]
+        check.count_recorded(episodes.totals[check.need.measure][own], episodes.lines[own], groups)
+        if doubts:
+            check.cancel(". Also, ".join(doubt.text(as_flag) for doubt in doubts))
+    return checks

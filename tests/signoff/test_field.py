@@ -1,0 +1,132 @@
+"""`signoff --episodes-file`: a plan judged on recorded episodes."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from signoff_world import BEATS, EARNS, SAFE, episodes, exit_code, sign, write_plan
+
+from benchmark.signoff import chance_of_an_alarm, our_limits
+from pb_certify import signoff
+from pb_certify.commands import verify
+from pb_certify.signoff.checks import Check
+from pb_certify.signoff.plan import Requirement
+
+TWO = {"calm": {}, "rough": {"risk": 0.5}}
+
+
+def recorded(count=400, risk=0.01, seed=0):
+    rng = np.random.default_rng(seed)
+    return pd.DataFrame({"return": rng.uniform(1, 3, count), "cost": (rng.random(count) < risk).astype(int)})
+
+
+def judged(rows, *needs, flags=(), **settings):
+    rows.to_csv("live.csv", index=False)
+    flags, out = ["--episodes-file", "live.csv", *flags], f"out{len([*Path().glob('out*')])}"
+    return sign(*needs, flags=flags, **dict(out=out, policy="nowhere:act", env_id="nowhere:X-v0") | settings)
+
+
+def numbers(record):
+    return [[check[key] for key in ("verdict", "log_wealth", "bound", "estimate")] for check in record["checks"]]
+
+
+def test_a_sorted_file_gives_the_shuffled_ones_wealth_and_bounds():
+    rows = recorded(risk=0.04)
+    shuffled = numbers(judged(rows, SAFE, EARNS))
+    assert numbers(judged(rows.sort_values("return"), SAFE, EARNS)) == shuffled
+    for rising in True, False:  # its failures come first, or last
+        by_cost = rows.sort_values("cost", ascending=rising, kind="stable")
+        assert numbers(judged(by_cost, SAFE, EARNS, flags=["--assume-one-policy"])) == shuffled
+    assert [each[:3] for each in numbers(judged(by_cost, SAFE, code=3))] == [["NOT SHOWN", shuffled[0][1], None]]
+
+
+def test_a_look_after_every_episode_gives_a_false_alarm_at_most_delta():
+    assert 0.02 < chance_of_an_alarm(0.01, 5_000) <= 0.05
+    for count, needed in list(enumerate(our_limits(0.01, 300)[1], 1))[9::29]:  # which those sums rest on
+        for failures in needed - 1, needed:
+            check = Check(Requirement("rate", above=0, at_most=0.01), "only", 0.05, 1)
+            check.count_recorded(1.0 * (np.arange(count) < failures), np.arange(count), None)
+            assert (check.verdict == "FAIL") == (failures == needed)
+
+
+@pytest.mark.parametrize(
+    "spoil, doubt",
+    [
+        (lambda rows: rows.assign(cost=rows["cost"].sort_values().values), "get worse through the file"),
+        (lambda rows: pd.concat([rows, rows]), "repeat more often"),
+        (lambda rows: rows.assign(episode=np.delete(np.arange(402), [7, 9])), "numbers are missing"),
+        (lambda rows: rows.assign(controller=np.arange(400) % 2), "has 2 values"),
+        (lambda rows: rows.assign(cost=rows["cost"].mask(rows.index == 5)), "first in line 7"),
+    ],
+)
+def test_a_doubt_withholds_a_pass_and_never_hides_a_fail(spoil, doubt):
+    good, bad = (judged(spoil(recorded(risk=risk)), SAFE, EARNS, code=3) for risk in (0.03, 0.3))
+    assert good["verdict"] == "NOT SHOWN" and doubt in good["checks"][0]["void"]
+    assert bad["verdict"] == "FAIL" and doubt in bad["checks"][0]["statement"]
+    assert exit_code(verify, "out1") == 0
+
+
+def test_a_value_below_min_withholds_a_pass_and_still_raises_the_alarm():
+    rows = recorded()
+    rows.loc[9, "return"] = -5
+    assert "line 11 had a return of -5" in judged(rows, EARNS, code=3)["checks"][0]["void"]
+    assert judged(rows.assign(**{"return": rows["return"] - 2}), EARNS, code=3)["verdict"] == "FAIL"
+
+
+def test_each_condition_is_judged_on_its_own_rows_and_needs_some():
+    calm, rough = (recorded(risk=risk, seed=seed).reset_index(names="episode") for seed, risk in enumerate([0, 0.4]))
+    calm["condition"], rough["condition"] = "calm", "rough"
+    both = judged(pd.concat([calm, rough]), SAFE, EARNS, conditions=TWO, code=3)
+    assert [check["verdict"] for check in both["checks"]] == ["PASS", "PASS", "FAIL", "PASS"]
+    assert judged(calm, SAFE, conditions=TWO, code=3)["verdict"] == "NOT SHOWN"
+    assert "min_episodes" in judged(calm[:200], SAFE, min_episodes=201, code=3)["checks"][0]["void"]
+
+
+def test_steps_make_episodes_as_the_plan_says():
+    rows = pd.DataFrame(dict(episode=[1, 1, 1, 2, 2], reward=[1, 0, 2, 0, 1], heat=[5, 2, 3, 9, 7]))
+    rows["terminated"], rows["truncated"] = [0, 0, 0, 0, 1], [0, 0, 1, 0, 0]
+    needs = [SAFE | dict(of="heat", over=way) for way in ("sum", "mean", "min", "max", "last")]
+    judged(rows, EARNS, *needs, SAFE | dict(of="length"), SAFE | dict(of="terminated"), code=3)
+    totals = [[float(cell) for cell in [*row.values()][3:]] for row in episodes("out0")]
+    assert totals == [[3, 10, 10 / 3, 2, 5, 3, 3, 0], [1, 16, 8, 7, 9, 7, 2, 1]]
+    rows.loc[1, "heat"] = None
+    assert "lack 'heat' in some steps" in judged(rows, needs[2] | dict(above=8), code=3)["checks"][0]["void"]
+
+
+def test_groups_are_the_units():
+    rows = recorded(risk=0).assign(patient=np.arange(400) % 8)
+    assert judged(rows, SAFE, flags=["--group-column", "patient"], code=3)["checks"][0]["episodes"] == 8
+    assert exit_code(verify, "out0") == 0
+    assert "although" in judged(rows, SAFE, flags=["--group-column", "none"])["assumptions"][0]
+
+
+def test_a_file_may_grow_but_not_change():
+    rows = recorded()
+    judged(rows[:300], SAFE)
+    assert judged(rows, SAFE)["tries"] == 1 and exit_code(verify, "out0") == 0
+    rows[1:].to_csv("live.csv", index=False)
+    assert exit_code(verify, "out0") == 3
+
+
+@pytest.mark.parametrize(
+    "text, need, settings, flags, words",
+    [
+        ("return\n1\n", BEATS, {}, [], "no pair"),
+        ("return\n1\n", SAFE, {}, [], "no column 'cost'"),
+        ("cost\n1\n", SAFE, dict(conditions=TWO), [], "no column 'condition'"),
+        ("condition,cost\nruogh,1\n", SAFE, dict(conditions=TWO), [], "Did you mean rough?"),
+        ("cost\n0\nhigh\n", SAFE, {}, [], "line 3"),
+        ("cost,return\n0,1\n0,\n", EARNS, {}, [], "line 3"),
+        ("episode,cost\n1,0\n1,0\n", SAFE, {}, [], "--rows steps"),
+        ("episode,heat\n1,4\n1,5\n", SAFE | dict(of="heat"), {}, ["--rows", "steps"], 'over = "min"'),
+        ("patient,cost\n1,0\n1,0\n", SAFE, {}, [], "--group-column patient"),
+        ("cost\n0\n", SAFE, {}, ["--seed", 2], "--seed does not go with"),
+    ],
+)
+def test_what_is_open_is_refused(text, need, settings, flags, words, capfd):
+    Path("live.csv").write_text(text)
+    assert (
+        exit_code(signoff, write_plan(need, **settings), "--episodes-file", "live.csv", "--out-dir", "o", *flags) == 2
+    )
+    assert words in capfd.readouterr().err and {path.name for path in Path().iterdir()} == {"live.csv", "plan.toml"}

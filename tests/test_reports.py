@@ -1,0 +1,129 @@
+"""Both reports, in a real browser: wide, on a phone in dark mode, and on paper."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from certify_helpers import run_fixture, save_steps  # noqa: F401
+from playwright.sync_api import sync_playwright
+from signoff_world import BEATS, EARNS, SAFE, sign
+
+pytestmark = pytest.mark.slow
+HOSTILE = "<img src=x onerror=alert(1)> $\\nosuch$ 水 & </pre>"
+LONG = "Überdruckabschaltungsverzögerungszeit高負荷運転時の最大許容温度 عند الحمل الكامل"
+# The text and the marks of plots that reach out of their own box, or the page's.
+CUT = """() => [...document.querySelectorAll("body *")].filter(element => {
+    const box = element.getBoundingClientRect(), plot = element.ownerSVGElement?.getBoundingClientRect();
+    const [left, right] = plot ? [plot.left, plot.right] : [0, document.documentElement.clientWidth];
+    const spills = !plot && element.clientWidth && element.scrollWidth > element.clientWidth + 1;
+    return box.width && (spills || box.left < left - 3 || box.right > right + 3);
+}).map(element => element.outerHTML.slice(0, 80))"""
+QUIET = "--disable-gpu --disable-quic --disable-background-networking --disable-component-update --disable-sync"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if not path and not os.environ.get("CI"):
+        pytest.skip("there is no Chromium on PATH")
+    assert path, "install Chromium"
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET.split())
+
+
+@pytest.fixture
+def opened(browser, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    page, requests, complaints = browser.new_page(), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: complaints.append(message.text))
+
+    def look(path):
+        page.goto(url := Path(path).resolve().as_uri())
+        for width, media, scheme in (360, "screen", "dark"), (673, "print", "dark"), (1200, "screen", "light"):
+            page.set_viewport_size({"width": width, "height": 800})
+            page.emulate_media(media=media, color_scheme=scheme)
+            assert page.evaluate(CUT) == []
+            is_white = page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(255, 255, 255)"
+            assert is_white == (width > 360)
+        assert page.pdf().startswith(b"%PDF") and requests == [url] and not complaints
+        assert page.locator("img, script").count() == 0
+        return page
+
+    yield look
+    page.close()
+
+
+@pytest.mark.parametrize(
+    "verdict, settings, needs",
+    [
+        ("PASS", dict(assume_floor=True), [SAFE | dict(name=HOSTILE), BEATS]),
+        ("FAIL", dict(env_kwargs={"risk": 0.5}), [SAFE | dict(name=HOSTILE), EARNS | dict(clip=True)]),
+        ("NOT SHOWN", dict(max_episodes=5), [EARNS | dict(name=HOSTILE), EARNS | dict(max=1.1)]),  # the second is void
+    ],
+)
+def test_a_signoffs_page_agrees_with_its_record_and_shows_names_as_text(opened, verdict, settings, needs):
+    record = sign(*needs, title=HOSTILE, conditions={HOSTILE: {}}, code=0 if verdict == "PASS" else 3, **settings)
+    page = opened("out/report.html")
+    text = page.inner_text("body")
+    assert text.startswith(f"{verdict}: {HOSTILE}") and page.inner_text(".grid tbody th").startswith(HOSTILE)
+    assert page.locator("td .badge").all_inner_texts() == [check["verdict"] for check in record["checks"]]
+    assert all(check["statement"] in text for check in record["checks"]) and record["policy_sha256"] in text
+    commands = [check["worst"][0]["command"] for check in record["checks"] if check["worst"]]
+    assert commands and page.locator("pre").all_inner_texts() == commands
+    top = text.partition("\nVerdicts\n")[0]
+    assert all(words in top for words in [*record["assumptions"], record["policy_sha256"][:16], "below 0 or above 3"])
+
+
+def test_a_dozen_conditions_and_five_requirements_with_long_names_are_whole(opened):
+    conditions, rng = {f"{i}{LONG}": {} for i in range(12)}, np.random.default_rng(0)
+    rows = pd.DataFrame({"condition": [*conditions] * 50, "cost": rng.random(600)})
+    needs = [SAFE | dict(name=f"{LONG}{i}", above=i / 4, at_most=0.4) for i in range(5)]
+    record = sign(*needs, conditions=conditions, code=3, flags=["--episodes-file", save_steps(rows)])
+    page = opened("out/report.html")
+    assert page.locator(".grid tbody th").all_inner_texts() == [*conditions]
+    assert page.locator(".grid .badge").all_inner_texts() == [check["verdict"] for check in record["checks"]]
+
+
+def test_no_rounding_hides_a_failure_and_every_failure_is_drawn(opened):
+    rows = pd.DataFrame({"is_success": ~np.isin(np.arange(14_000), [900, 5_000, 7_000, 12_000])})
+    sign(dict(kind="rate", of="is_success", at_least=0.999), code=3, flags=["--episodes-file", save_steps(rows)])
+    page = opened("out/report.html")
+    assert "13,996 of 14,000 episodes (99.97%)" in page.inner_text(".check") and "100%" not in page.inner_text("body")
+    assert len(set(page.get_attribute("path.against", "d").split("M")[1:])) == 4
+
+
+@pytest.mark.parametrize(
+    "kind, effect, better, words",
+    [
+        ("PASS", 0.6, "higher", "more of 100"),
+        ("PASS", 0.6, "lower", "fewer of 100"),
+        ("NOT SHOWN", 0, "higher", "possibly worse"),
+        ("ESTIMATE", 0.6, "lower", "fewer of 100"),
+    ],
+)
+def test_a_logs_page_has_one_estimate_of_the_gain_in_the_files_own_names(opened, run, kind, effect, better, words):
+    rng = np.random.default_rng(0)
+    treated, arms = rng.random(300) < 0.5, np.array([LONG, HOSTILE])
+    rows = dict(state=[LONG] * 300, action=arms[1 * treated], event=1 * (rng.random(300) < 0.2 + effect * treated))
+    flags = ["--estimate-behavior"] if kind == "ESTIMATE" else ["--randomized"]
+    flags += ["--compare-with", HOSTILE, "--reward-column", "event", "--better", better, "--run-dir", "run"]
+    found = run("improve", save_steps(rows), *flags, "--return-min", 0, "--return-max", 1, code=0 if effect else 3)
+    page = opened("run/report.html")
+    gain = found["estimate"]["gain"]["mean"] if kind == "ESTIMATE" else found["improvement"]["estimate"]
+    assert f"about {abs(100 * gain):.3g} " in page.inner_text("#gain") and words in page.inner_text("#gain")
+    top = page.inner_text("header")
+    assert top.startswith(kind) and f"“event”, where {better} is better" in top
+    assert not any(word in top for word in ("policy", "return", "episode"))
+    assert ("confidence" in top) == (
+        page.evaluate("getComputedStyle(document.body.children[0]).borderStyle") == "solid"
+    )
+    assert ("confidence" in top) == (kind != "ESTIMATE")
+    assert page.inner_text("td") == (f"state is {LONG}" if kind == "ESTIMATE" else "everyone")
+    if effect:
+        assert page.inner_text("td[data-label=Gets]").startswith(HOSTILE if better == "higher" else LONG)
+    assert f"gainst {'those who got ' * (kind != 'ESTIMATE')}{HOSTILE}" in page.inner_text("body")

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 from certify_helpers import run_fixture, save_steps  # noqa: F401
 from playwright.sync_api import sync_playwright
-from signoff_world import BEATS, EARNS, SAFE, sign
+from signoff_world import BEATS, EARNS, SAFE, episodes, sign
 
 pytestmark = pytest.mark.slow
 HOSTILE = "<img src=x onerror=alert(1)> $\\nosuch$ 水 & </pre>"
@@ -77,6 +77,16 @@ def test_a_signoffs_page_agrees_with_its_record_and_shows_names_as_text(opened, 
     assert commands and page.locator("pre").all_inner_texts() == commands
     top = text.partition("\nVerdicts\n")[0]
     assert all(words in top for words in [*record["assumptions"], record["policy_sha256"][:16], "below 0 or above 3"])
+    named = page.locator("header li strong").all_inner_texts()
+    assert named == [check["name"] for check in record["checks"] if check["verdict"] != "PASS"]
+
+
+def test_a_failure_after_a_check_was_decided_is_on_the_page_too(opened):
+    easy, hard = SAFE | dict(at_most=0.9), EARNS | dict(at_least=1.5)
+    first = sign(easy, hard, env_kwargs={"risk": 0.05}, max_episodes=100, code=3)["checks"][0]
+    costly = sum(float(row["cost"]) > 0 for row in episodes())
+    assert first["episodes"] < 10 and costly > first["episodes"] * first["estimate"]
+    assert f"seen {costly} of {len(episodes())}" in opened("out/report.html").inner_text(".grid td")
 
 
 def test_a_dozen_conditions_and_five_requirements_with_long_names_are_whole(opened):

@@ -30,7 +30,7 @@ def overall_statement(verdict: str, checks: list[Check], stopped: str) -> str:
     parts += [f"The sign-off did not finish, because {stopped}."] if stopped else []
     parts += [f"Shown not to be met: {named('FAIL')}."] if named("FAIL") else []
     parts += [f"Neither shown nor refuted: {named('NOT SHOWN')}."] if named("NOT SHOWN") else []
-    clipped = [check for check in checks if check.verdict == "PASS" and check.need.clip]
+    clipped = [check for check in checks if check.verdict == "PASS" and check.need.clip and check.clipped]
     clipped.sort(key=lambda check: -check.clipped)
     parts += [f"In {check.condition}, the {check.need.measure} was {check.clip_note()}." for check in clipped[:5]]
     parts += [f"{len(clipped) - 5} more checks are clipped."] if len(clipped) > 5 else []

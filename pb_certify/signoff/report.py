@@ -69,8 +69,9 @@ def with_cells(check: Check, result: dict[str, Any]) -> dict[str, Any]:
         worst_one = (
             f"The worst episode, {which}, had a {need.each} of {told_apart(worst['value'], [limit_of(need)], 5)}."
         )
+    seen = "nothing" if result["estimate"] is None else shown_value(need, result["estimate"])
     return result | dict(
-        seen="nothing" if result["estimate"] is None else shown_value(need, result["estimate"]),
+        seen=f"{result['events_seen']:,} of {result['episodes_seen']:,}" if need.kind == "rate" else seen,
         shown=end is not None and f"{'at least' if sign > 0 else 'at most'} {shown_value(need, end, sign)}",
         seen_in_full=seen_in_full(check), spare=margin_of(need, result), clip_note=check.clip_note(), end=end,
         dots=dots_of(check), worst_one=worst_one,

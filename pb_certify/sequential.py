@@ -13,6 +13,7 @@ import scipy.optimize
 
 LARGEST_RATIO = 1e100  # lowering a value is always valid, and this keeps the wealth finite
 MOST_EPISODES = 1e12
+MOST_VALUES = 50_000  # for a bound, more are rounded down to a grid of so many, which saves time
 
 
 def split_wealth(share: float, all_in: float) -> tuple[np.ndarray, np.ndarray]:
@@ -68,6 +69,9 @@ class Bettor:
 
         The fractions are the same for every m, so the wealth falls as m rises, and bisection is valid.
         """
+        if len(values) > MOST_VALUES:
+            grid = np.linspace(values.min(), values.max(), MOST_VALUES)
+            values = grid[grid.searchsorted(values, "right") - 1]
         distinct, counts = np.unique(values, return_counts=True)
         low, high = (self.target, float(distinct[-1])) if self.won else (0.0, self.target)
         for _ in range(40):

@@ -41,6 +41,13 @@ def test_a_sorted_file_gives_the_shuffled_ones_wealth_and_bounds():
     assert [each[:3] for each in numbers(judged(by_cost, SAFE, code=3))] == [["NOT SHOWN", shuffled[0][1], None]]
 
 
+def test_the_grid_for_a_long_file_lowers_a_bound_by_one_step_at_most(monkeypatch):
+    rows = recorded()
+    exact = judged(rows, EARNS)["checks"][0]["bound"]
+    monkeypatch.setattr("pb_certify.sequential.MOST_VALUES", 201)
+    assert exact - 0.01 < judged(rows, EARNS)["checks"][0]["bound"] < exact
+
+
 def test_a_look_after_every_episode_gives_a_false_alarm_at_most_delta():
     assert 0.02 < chance_of_an_alarm(0.01, 5_000) <= 0.05
     for count, needed in list(enumerate(our_limits(0.01, 300)[1], 1))[9::29]:  # which those sums rest on

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
+from unicodedata import normalize
 
 import numpy as np
 
@@ -54,6 +55,7 @@ def read_rows(table: Table, plan: Plan, wanted: set[int], margin: Margin) -> tup
         for i in wanted:
             parts[i].append(table.outcomes(lines, i, columns[i], may_be_missing=True))
         said = [next(iter(places))] * len(lines) if index is None else as_names(columns[index])
+        places |= {name: places[plain] for name in {*said} - {*places} if (plain := normalize("NFKC", name)) in places}
         for name in (name for name in dict.fromkeys(said) if name not in places):
             hint = did_you_mean(name, list(plan.conditions))
             table.fail(lines[said.index(name)], index, f"the plan has no condition {name!r}. {hint}")

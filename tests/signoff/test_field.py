@@ -90,6 +90,12 @@ def test_each_condition_is_judged_on_its_own_rows_and_needs_some():
     assert "min_episodes" in judged(calm[:200], SAFE, min_episodes=201, code=3)["checks"][0]["void"]
 
 
+def test_a_conditions_name_may_be_encoded_another_way():
+    rows = recorded(risk=0).assign(condition=["calm", "très rude", "tre\u0300s rude", "très\xa0rude"] * 100)
+    counted = judged(rows, SAFE, conditions={"calm": {}, "très rude": {}})["conditions"]
+    assert counted == {"calm": {"episodes": 100}, "très rude": {"episodes": 300}}
+
+
 def test_steps_make_episodes_as_the_plan_says():
     rows = pd.DataFrame(dict(episode=[1, 1, 1, 2, 2], reward=[1, 0, 2, 0, 1], heat=[5, 2, 3, 9, 7]))
     rows["terminated"], rows["truncated"] = [0, 0, 0, 0, 1], [0, 0, 1, 0, 0]

@@ -209,7 +209,7 @@ def verify_run(folder: Path, args: VerifyArgs, found: Findings) -> None:
             found.differ(f"{path.name} is damaged ({type(error).__name__}: {error})")
     for path in sorted(folder.glob("*.pt")):
         try:
-            read_torch(path)
+            read_torch(path, any_format=True)
             found.agree(f"{path.name}, with its own checksums")
         except BadInput as error:
             found.differ(str(error))

@@ -20,7 +20,7 @@ from pb_certify.policies.spaces import build_space
 from pb_certify.policies.stochastic import DeferringPolicy, StochasticPolicy
 
 
-def read_torch(path: Path) -> dict[str, Any]:
+def read_torch(path: Path, any_format: bool = False) -> dict[str, Any]:
     if not path.is_file():
         refuse(f"{path} does not exist: name the folder of a run, with all of its files.")
     try:
@@ -31,7 +31,7 @@ def read_torch(path: Path) -> dict[str, Any]:
         version = int(content["format"] if isinstance(content, dict) else "")
     except Exception:
         refuse(f"{path} is cut off, damaged or not written by these scripts: restore it from a copy.")
-    if version > FORMAT:
+    if version > FORMAT and not any_format:
         refuse(f"{path} has format {version}, and this script reads up to {FORMAT}: use a newer release.")
     return content
 

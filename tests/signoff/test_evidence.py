@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+import torch
 from certify_helpers import run_fixture  # noqa: F401
 from helpers import ROOT, read_json
 from signoff_world import BEATS, EARNS, SAFE, episodes, exit_code, sign, write_plan
@@ -259,6 +260,7 @@ def test_a_folder_of_improve_offline_verifies_until_a_byte_changes(run, verified
 def test_runs_of_earlier_releases_verify_as_far_as_their_records_go(release, verified):
     assert "no certificate.json" in verified(STORED / release / "sac_baseline")
     folder = shutil.copytree(STORED / release / "pb_sac_discrete", Path("run"))
+    torch.save({"format": 2}, folder / "checkpoint.pt")  # which has a format of its own
     assert "certificate.json itself" in verified(folder, "--policy", folder)
     shutil.copy(STORED / release / "dqn_baseline/policy.pt", folder)
     flip(folder / "posterior.pt", b"storage")

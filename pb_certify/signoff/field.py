@@ -101,7 +101,7 @@ def doubts_about_order(plan: Plan, episodes: Recorded) -> list[Doubt]:
             for doubt in doubts_about_returns(merit * values, tests):
                 if doubt != COPIES and not (in_order and doubt.key == "assume_one_policy"):
                     doubts.append(dataclasses.replace(doubt, fault=f"in the {measure} in {name}, {doubt.fault}"))
-    contents = episodes.conditions
+    contents = np.zeros(len(episodes.lines), int)  # without the conditions, which may well take turns
     for totals in episodes.totals.values():
         contents = contents * MIXER + np.unique(totals, return_inverse=True)[1]
     return doubts + [COPIES] * (episodes.groups is None and repeats_beyond_chance(contents))

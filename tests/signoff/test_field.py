@@ -90,7 +90,7 @@ def test_each_condition_is_judged_on_its_own_rows_and_needs_some():
     assert "min_episodes" in judged(calm[:200], SAFE, min_episodes=201, code=3)["checks"][0]["void"]
 
 
-def test_a_conditions_name_may_be_encoded_another_way():
+def test_conditions_may_take_turns_and_their_names_be_encoded_another_way():
     rows = recorded(risk=0).assign(condition=["calm", "très rude", "tre\u0300s rude", "très\xa0rude"] * 100)
     counted = judged(rows, SAFE, conditions={"calm": {}, "très rude": {}})["conditions"]
     assert counted == {"calm": {"episodes": 100}, "très rude": {"episodes": 300}}

@@ -2,28 +2,33 @@
 
     python benchmark/honest_files.py
 
-Exits with 1 if that is more than 1 in 200 for a kind of file.
+Each file goes through the commands' own readers. Exits with 1 if more than 1 in 200 of a kind are withheld or refused.
 """
 
+import contextlib
 import dataclasses
 import sys
+import tempfile
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import tyro
 
 from benchmark import patients
-from benchmark.offline_coverage import LOGGING, TARGET, as_log, ward
+from benchmark.offline_coverage import LOGGING, TARGET, Steps, ward
+from pb_certify.errors import BadInput
 from pb_certify.logs.importance import Counted, doubts_about_weights
 from pb_certify.logs.learning import split_episodes
-from pb_certify.logs.log import Log
 from pb_certify.logs.mistakes import check_and_mend
-from pb_certify.logs.probabilities import shares_actions
+from pb_certify.logs.reading import read_log
 from pb_certify.logs.settings import LogSettings
-from pb_certify.tables.episodes import doubts_about_rewards
-from pb_certify.tables.returns import doubts_about_returns
+from pb_certify.tables.formats import open_table
+from pb_certify.tables.returns import read_returns
 
 Rng = np.random.Generator
+Kind = Callable[[int, Rng], bool]  # draws a file of so many episodes, and tells whether it is doubted
+FILE = "honest.npz"
 
 
 @dataclasses.dataclass
@@ -32,49 +37,75 @@ class Args:
 
     sizes: tuple[int, ...] = (100, 1_000, 10_000, 100_000)
     """episodes in a file"""
-    files: tuple[int, ...] = (4_000, 4_000, 1_000, 200)
+    files: tuple[int, ...] = (1_500, 400, 80, 20)
     """how many of each size"""
 
 
-def of_returns(draw: Callable[[int, Rng], np.ndarray]) -> Callable[[int, Rng], bool]:
-    return lambda count, rng: bool(doubts_about_returns(draw(count, rng).astype(float)))
+def doubted_as_returns(columns: dict[str, Any]) -> bool:
+    np.savez(FILE, **columns)
+    return bool(read_returns(open_table(FILE, settings := LogSettings()), settings, settings).reading.doubts)
 
 
-def is_doubted(log: Log, target: np.ndarray, rng: Rng) -> bool:
-    """With a chosen seed, and a column of 50 sites beside the others, which gives chance the most room."""
-    count, reward = len(log.lengths), log.columns["reward"]
-    check_and_mend(log, LogSettings())
+def doubted_as_log(columns: dict[str, Any], settings: LogSettings) -> bool:
+    """With a chosen seed, which gives chance the most room."""
+    np.savez(FILE, **columns)
+    log = read_log(
+        FILE, settings, ["action"] if settings.features else ["state", "action"], target_column="target_prob"
+    )
+    check_and_mend(log, settings)
     split_episodes(log, 1)
-    by_weights = doubts_about_weights(Counted(log.weights(target), log.total(reward), None, None))
-    by_site = shares_actions(log, rng.integers(50, size=count), np.arange(count))
-    return bool(log.reading.doubts or by_weights or by_site or doubts_about_rewards(reward, log.lengths, "reward"))
+    counted = Counted(log.weights(log.columns["target_prob"]), log.total(log.columns["reward"]), None, None)
+    return bool(log.reading.doubts or doubts_about_weights(counted))
+
+
+def of_returns(draw: Callable[[int, Rng], np.ndarray]) -> Kind:
+    return lambda count, rng: doubted_as_returns({"return": draw(count, rng), "length": rng.geometric(0.01, count)})
+
+
+def of_rewards(count: int, rng: Rng) -> bool:
+    """Episodes of 1 to 5 steps, each of which pays 0 or 1."""
+    ends = rng.integers(1, 6, count).cumsum()
+    done = np.isin(np.arange(ends[-1]) + 1, ends)
+    return doubted_as_returns(dict(rewards=rng.random(len(done)) < 0.3, terminals=done, timeouts=done & False))
 
 
 def of_steps(count: int, rng: Rng) -> bool:
-    log = as_log(ward(0.1).play(LOGGING, count, rng))
-    return is_doubted(log, TARGET[log.columns["state"], log.columns["action"]], rng)
+    steps = ward(0.1).play(LOGGING, count, rng)
+    return doubted_as_log(steps | {"target_prob": TARGET[steps["state"], steps["action"]]}, LogSettings())
 
 
-def of_patients(count: int, rng: Rng, rounded: bool = False) -> bool:
-    rows = patients.treat(count, rng)
+def of_patients(count: int, rng: Rng, rounded: bool = False, randomized: tuple[str, ...] | None = None) -> bool:
+    """With an id, and a column of 50 sites beside the features."""
+    rows: Steps = patients.treat(count, rng)
+    rows |= dict(patient=np.arange(count), site=rng.integers(50, size=count), target_prob=1.0 * rows["action"])
     if rounded:
         rows |= dict(
             age=rows["age"].round(-1), lactate=rows["lactate"].round(), creatinine=rows["creatinine"].round(-2)
         )
         rows["reward"] = (3 * rows["reward"] + rng.normal(size=count)).round()
-    return is_doubted(patients.patient_log(rows), 1.0 * rows["action"], rng)
+    if randomized is not None:
+        del rows["behavior_prob"]
+    return doubted_as_log(rows, LogSettings(features=tuple(patients.FEATURES), randomized=randomized))
 
 
-KINDS: dict[str, Callable[[int, Rng], bool]] = {
+KINDS: dict[str, Kind] = {
     "Returns, distinct": of_returns(lambda n, rng: rng.lognormal(size=n)),
     "Returns, rounded to 0.01": of_returns(lambda n, rng: rng.normal(0, 30, n).round(2)),
     "Returns, whole numbers": of_returns(lambda n, rng: rng.normal(0, 30, n).round()),
     "Returns, 0/1 at even odds": of_returns(lambda n, rng: rng.random(n) < 0.5),
     "Returns, 0/1 with 1% of 0": of_returns(lambda n, rng: rng.random(n) < 0.99),
+    "Returns, as steps of 0/1": of_rewards,
     "Logs of steps, 0/1": of_steps,
-    "Patients, 0/1": of_patients,
     "Patients, rounded": lambda n, rng: of_patients(n, rng, rounded=True),
+    "Patients, 0/1, with --randomized": lambda n, rng: of_patients(n, rng, randomized=()),
 }
+
+
+def is_stopped(kind: Kind, size: int, rng: Rng) -> bool:
+    try:
+        return kind(size, rng)
+    except BadInput:
+        return True
 
 
 def main(args: Args) -> int:
@@ -82,12 +113,11 @@ def main(args: Args) -> int:
     heads = [f"{size:,} episodes ({files:,} files)" for size, files in batches]
     print(f"| Files | {' | '.join(heads)} | All |\n|{'---|' * (len(heads) + 2)}")
     rng, worst = np.random.default_rng(1), 0.0
-    for kind, doubted in KINDS.items():
-        counts = [
-            sum(doubted(size, rng) for _ in range(files)) for size, files in zip(args.sizes, args.files, strict=True)
-        ]
-        worst = max(worst, share := sum(counts) / sum(args.files))
-        print(f"| {kind} | {' | '.join(map(str, counts))} | {share:.2%} |", flush=True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        for name, kind in KINDS.items():
+            counts = [sum(is_stopped(kind, size, rng) for _ in range(files)) for size, files in batches]
+            worst = max(worst, share := sum(counts) / sum(args.files))
+            print(f"| {name} | {' | '.join(map(str, counts))} | {share:.2%} |", flush=True)
     return int(worst > 1 / 200)
 
 

@@ -1,5 +1,7 @@
 """Tables that need the `formats` extra: those of Stata, SPSS and SAS, and the HDF5 files of offline RL."""
 
+import contextlib
+import functools
 import importlib
 import re
 from types import ModuleType
@@ -44,29 +46,46 @@ class StatisticsTable(ArrayTable):
         }
 
 
+def own_array(file: Any, path: str) -> Any:
+    """h5py's low-level handle, or None for a group. HDF5 can point to any other file, which is never followed.
+
+    The usual interface takes twice as long, which tells in a dataset of many short episodes.
+    """
+    import h5py
+
+    with contextlib.suppress(RuntimeError, KeyError):  # there is no such path
+        if file.id.links.get_info(path.encode()).type == h5py.h5l.TYPE_HARD:
+            if not isinstance(found := h5py.h5o.open(file.id, path.encode()), h5py.h5d.DatasetID):
+                return None
+            storage = found.get_create_plist()
+            if not storage.get_external_count() and storage.get_layout() != h5py.h5d.VIRTUAL:
+                return found
+    refuse(f"{file.filename} has no data of its own under {path!r}: save the arrays themselves.")
+
+
 class Joined:
     """One array of each episode, end to end. It is read when it is first sliced."""
 
-    def __init__(self, episodes: list[Any], name: str, lengths: np.ndarray) -> None:
-        self.episodes, self.name, self.lengths = episodes, name, lengths
-        self.whole: np.ndarray | None = None
-        self.shape = int(lengths.sum()), *episodes[0][name].shape[1:]
+    def __init__(self, file: Any, lengths: dict[str, int], name: str, first: Any) -> None:
+        self.file, self.lengths, self.name, self.dtype = file, lengths, name, first.dtype
+        self.shape = sum(lengths.values()), *first.shape[1:]
         self.size = int(np.prod(self.shape))
 
+    @functools.cached_property
+    def whole(self) -> np.ndarray:
+        import h5py
+
+        parts, kind = [], h5py.h5t.py_create(self.dtype)
+        for episode, length in self.lengths.items():
+            shape = getattr(array := own_array(self.file, f"{episode}/{self.name}"), "shape", None)
+            if shape not in [(rows, *self.shape[1:]) for rows in (length, length + 1)]:  # an observation closes it
+                refuse(f"in {self.file.filename}, {episode}/{self.name} does not have a row for each reward.")
+            array.read(h5py.h5s.ALL, h5py.h5s.ALL, part := np.empty(shape, self.dtype), kind)
+            parts.append(part[:length])
+        return np.concatenate(parts)
+
     def __getitem__(self, rows: Any) -> np.ndarray:
-        if self.whole is None:  # observations have one row more, for where the episode ended
-            pairs = zip(self.episodes, self.lengths, strict=True)
-            self.whole = np.concatenate([own_array(episode, self.name)[:length] for episode, length in pairs])
         return self.whole[rows]
-
-
-def own_array(group: Any, name: str) -> Any:
-    """HDF5 can point to any other file, which is never followed."""
-    is_own = type(group.get(name, getlink=True)).__name__ == "HardLink"
-    array = group[name] if is_own else None
-    if array is None or getattr(array, "external", None) or getattr(array, "is_virtual", False):
-        refuse(f"{group.file.filename} has no data of its own under {name!r}: save the arrays themselves.")
-    return array
 
 
 class Hdf5Table(ArrayTable):
@@ -75,12 +94,13 @@ class Hdf5Table(ArrayTable):
     def load(self) -> dict[str, Any]:
         self.check_size(0, 0)
         file = extra("h5py", self.path).File(self.path, "r")
-        numbers = sorted(int(name[8:]) for name in file if re.fullmatch(r"episode_\d+", name))
+        is_array = {name: own_array(file, name) is not None for name in file}
+        numbers = sorted(int(name[8:]) for name in is_array if re.fullmatch(r"episode_\d+", name))
         if not numbers:
-            found = {name: own_array(file, name) for name in file}
-            return {name: array for name, array in found.items() if hasattr(array, "shape")}
-        episodes = [own_array(file, f"episode_{number}") for number in numbers]
-        lengths = np.array([len(own_array(episode, "rewards")) for episode in episodes])
-        self.check_size(lengths.sum(), 0)
-        kept = [name for name in episodes[0] if hasattr(own_array(episodes[0], name), "shape")]
-        return {"episode": np.repeat(numbers, lengths)} | {name: Joined(episodes, name, lengths) for name in kept}
+            return {name: file[name] for name in is_array if is_array[name]}
+        episodes = [f"episode_{number}" for number in numbers]
+        lengths = {episode: own_array(file, f"{episode}/rewards").shape[0] for episode in episodes}
+        self.check_size(sum(lengths.values()), 0)
+        firsts = {name: own_array(file, f"{episodes[0]}/{name}") for name in file[episodes[0]]}
+        joined = {name: Joined(file, lengths, name, first) for name, first in firsts.items() if first is not None}
+        return {"episode": np.repeat(numbers, [*lengths.values()])} | joined

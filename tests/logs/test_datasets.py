@@ -25,10 +25,10 @@ def d4rl(**changes):
     return "data.hdf5"
 
 
-def minari():
+def minari(steps=1_200):
     Path("set-v0/data").mkdir(parents=True)
     with h5py.File("set-v0/data/main_data.hdf5", "w") as file:
-        for number, rows in enumerate(np.arange(1_200).reshape(-1, 2)):
+        for number, rows in enumerate(np.arange(steps).reshape(-1, 2)):
             own = dict(actions=ACTIONS, rewards=REWARDS, terminations=ENDS, truncations=ENDS & False)
             group = file.create_group(f"episode_{number}")
             group.update({name: values[rows] for name, values in own.items()})
@@ -70,6 +70,22 @@ def test_a_link_to_another_file_is_not_followed_and_a_huge_array_is_not_read(run
     with h5py.File("huge.hdf5", "w") as file:
         file.create_dataset("rewards", (10**10,), "f4", chunks=(1_000,))
     assert "beyond the limit" in run.refusal("returns", "huge.hdf5")
+
+
+@pytest.mark.parametrize(
+    "path, value, words",
+    [
+        ("episode_7", h5py.ExternalLink("other.hdf5", "/x"), "no data of its own"),
+        ("episode_7/truncations", h5py.ExternalLink("other.hdf5", "/x"), "no data of its own"),
+        ("episode_7/truncations", None, "no data of its own"),
+        ("episode_7/truncations", [False], "a row for each reward"),
+    ],
+)
+def test_each_episode_of_a_minari_dataset_must_hold_its_own_steps(run, path, value, words):
+    with h5py.File(f"{minari(20)}/data/main_data.hdf5", "a") as file:
+        del file[path]
+        file.update({} if value is None else {path: value})
+    assert words in run.refusal("returns", "set-v0", "--return-min", 0)
 
 
 @pytest.mark.parametrize("with_ids", [True, False])

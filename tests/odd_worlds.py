@@ -77,7 +77,7 @@ class Ageing(Oven):
 
     steps = 30
 
-    def __init__(self, **unused):
+    def __init__(self, rust=0):
         pass
 
     def report(self, action):
@@ -178,6 +178,19 @@ class Stalling(Oven):
     def step(self, action):
         self.t += 1
         return self.look(), 1.0 - self.draught, False, self.t == (1 if self.luck < self.share else self.T), {"cost": 0}
+
+
+class Bumping(Oven):
+    """In that share of the episodes `bumped` is raised at the second step; as "silent", the last step gives no info."""
+
+    def __init__(self, share, form=""):
+        self.share, self.form, self.bumps = share, form, 0
+
+    def report(self, action):
+        bumped = self.luck < self.share and self.t == 2
+        self.bumps += bumped  # which no reset clears
+        silent = self.form == "silent" and self.luck < self.share and self.t == 4
+        return {} if silent else {"cost": 0, "bumped": bumped, "bumps": self.bumps}
 
 
 def wrapped(form):

@@ -27,6 +27,8 @@ OF_SIMULATORS = {
     "allow_nan_observations": "a NaN in an observation is only a missing value",
     "allow_changed_rewards": "the changed rewards are the ones that matter",
     "allow_truncation": "an episode that the environment truncates is complete",
+    "allow_silent_last_step": "a last step that leaves a key out has nothing to report",
+    "allow_brief_events": "a flag that was raised matters only as far as `over` says",
 }
 ASSUMPTIONS = OF_SIMULATORS | {
     "assume_one_policy": "all episodes are of one frozen policy, in an order that means nothing",

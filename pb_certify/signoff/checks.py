@@ -68,6 +68,7 @@ class Check:
         self.raw = array.array("d")  # the same before it is clipped or compared, and for later episodes too
         self.verdict, self.void, self.seen = "NOT SHOWN", "", 0
         self.clipped = 0  # how many of `raw` were beyond a limit
+        self.filled = 0  # how many of the policy's episodes among `raw` lacked the measure
         self.lines: np.ndarray | None = None  # for recorded episodes: where each of `raw` stands in its file
         self.log_wealth: dict[str, float] = {}  # once the bets are settled at one go
         self.doubt = ""  # what would have voided a FAIL on recorded episodes
@@ -163,6 +164,7 @@ class Check:
     def count_recorded(self, totals: np.ndarray, lines: np.ndarray, groups: np.ndarray | None) -> None:
         """Take all of a file's episodes, with NaN for one that lacks the measure. A group counts by its mean."""
         need = self.need
+        self.filled = int(np.isnan(totals).sum())
         totals = totals if need.missing is None else np.where(np.isnan(totals), need.missing, totals)
         known = ~np.isnan(totals)
         raw, self.lines = totals[known], lines[known]
@@ -216,7 +218,7 @@ class Check:
     def against(self) -> np.ndarray:
         """Which of `raw` speak against the requirement."""
         need, raw = self.need, np.array(self.raw)
-        return need.counts(raw) == (need.sign < 0) if need.kind == "rate" else need.sign * (raw - need.threshold) < 0
+        return need.counts_against(raw) if need.kind == "rate" else need.sign * (raw - need.threshold) < 0
 
     def clip_note(self) -> str:
         """What a clip hid, in all episodes that were played for the check."""
@@ -246,6 +248,7 @@ class Check:
             if need.limits and not need.clip:
                 statement += f", assuming that no episode's {need.measure} can be {need.limits}"
             statement += f". Required: {need.target}." + f" It was {self.clip_note()}." * need.clip
+            statement += f" {self.filled:,} of {len(self.raw):,} episodes had no {need.of}." * bool(self.filled)
             statement += f" The alarm stands, although {self.doubt}." if self.doubt else ""
             if self.is_open:
                 needed, advice = self.outlook(estimate)
@@ -254,6 +257,7 @@ class Check:
             name=need.name, condition=self.condition, kind=need.kind, of=need.of, verdict=self.verdict, bound=bound,
             bound_is="lower" if need.sign > 0 else "upper", threshold=need.threshold, estimate=estimate, episodes=count,
             opposite_bound=opposite, episodes_needed=needed, void=self.void or None, statement=statement,
+            missing_episodes=None if need.missing is None else self.filled,
             over=need.over, missing=need.missing, clipped_episodes=self.clipped if need.clip else None,
             unclipped_estimate=mean_of(self.raw) if need.clip and self.raw else None,
             margin=None if bound is None else need.sign * (bound - need.threshold) + 0.0, episodes_seen=len(self.raw),

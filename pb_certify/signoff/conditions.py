@@ -20,8 +20,8 @@ from pb_certify.policies.candidates import Candidate, find_policy
 from pb_certify.signoff.checks import Check
 from pb_certify.signoff.episodes import Course, StepLog, fault_text, switch_to
 from pb_certify.signoff.measures import Outcome, over_question
-from pb_certify.signoff.plan import Measure, Plan, as_json, did_you_mean
-from pb_certify.sim.environments import EnvFn, env_factory, wrapper_names, wrappers
+from pb_certify.signoff.plan import PLAN_KEYS, Measure, Plan, as_json, did_you_mean
+from pb_certify.sim.environments import EnvFn, doubts_about_wrappers, env_factory, wrapper_names, wrappers
 from pb_certify.sim.simulator import (
     Horizon,
     check_fit,
@@ -109,6 +109,7 @@ class Condition:
         self.references: dict[str | None, bytes | None] = {}  # each player's first trial
         self.trials: list[Outcome] = []  # the policy's
         self.marks = array.array("q")  # of the policy's counted episodes
+        self.ends: set[tuple[int, bool]] = set()  # episodes' lengths, each with whether it was truncated early
         self.one_scenario = False  # as far as the trials show
         own = plan.env_kwargs | plan.conditions[name]
         with blaming(plan, "env_id"):
@@ -121,14 +122,23 @@ class Condition:
         self.make_env: EnvFn = simulator.factory(masks=True)
         with blaming(plan, self.place), contextlib.closing(self.make_env()) as env:
             horizon = simulator.horizon(env)
-            self.unsettled = [asked(plan, TOP, question) for question in horizon.questions()]
+            self.unsettled = [asked(plan, self.place if horizon.longer else TOP, each) for each in horizon.questions()]
+            doubts = doubts_about_wrappers(env) * any(need.of == "return" for need in plan.requirements)
+            if "allow_unknown_arguments" not in plan.assumed:
+                doubts += simulator.doubts_about_arguments(env, misplaced=PLAN_KEYS)
+            self.weigh(plan, doubts, self.place)
             for player in players.values():
                 self.admit(plan, player, env)
             self.facts: dict[str, Any] = dict(
                 env_id=env_id, env_kwargs=as_json(simulator.kwargs), from_training=as_json(simulator.from_training),
                 horizon=horizon.steps, wrappers=wrapper_names(env), sources=source_files(env_id, env),
             )  # fmt: skip
-        self.course = Course(name, plan.seed, horizon, plan.measures)
+        self.course = Course(name, plan.seed, horizon, plan.measures, plan.requirements)
+
+    def weigh(self, plan: Plan, doubts: list[Doubt], whose: str) -> None:
+        """Each becomes an assumption, or a part of the refusal."""
+        self.doubts |= {doubt: None for doubt in doubts if doubt.key in plan.assumed}
+        self.unsettled += [asked(plan, f"{TOP}, for the {whose}", each) for each in doubts if each not in self.doubts]
 
     def admit(self, plan: Plan, player: Player, env: gym.Env) -> None:
         candidate = player.candidate
@@ -180,6 +190,8 @@ def try_player(
         condition.trials, condition.one_scenario = trials, ONE_SCENARIO in doubts
     if any(outcome.forbidden for outcome in trials):
         doubts.append(forbidden_by(candidate.name))
+    condition.ends |= {(outcome.length, outcome.early) for outcome in trials}
+    doubts += [doubt for outcome in trials for doubt in outcome.doubts] + course.horizon.doubts(condition.ends)
     if any(outcome.cut for outcome in trials):
         condition.unsettled.append(f"{plan.path.name}, {TOP}: {cut_short(course.horizon)}")
     for check in checks:
@@ -192,12 +204,8 @@ def try_player(
             doubts += doubts_from_training(saved, condition.facts, need.min)
             if trained_alike(saved, condition.facts):
                 check.inspect(saved["lowest_return"], f"a training episode of {candidate.name}")
-    for doubt in (doubt for doubt in doubts if doubt != ONE_SCENARIO):  # the counted episodes may yet differ
-        if doubt.key in plan.assumed:
-            condition.doubts[doubt] = None
-        else:
-            whose = f"baseline {baseline}" if baseline else f"policy {candidate.name}"
-            condition.unsettled.append(asked(plan, f"{TOP}, for the {whose}", doubt))
+    whose = f"baseline {baseline}" if baseline else f"policy {candidate.name}"
+    condition.weigh(plan, [doubt for doubt in doubts if doubt != ONE_SCENARIO], whose)  # episodes may yet differ
 
 
 def open_directions(plan: Plan) -> list[str]:

@@ -12,8 +12,8 @@ import gymnasium as gym
 from pb_certify.errors import RunError
 from pb_certify.policies import Policy
 from pb_certify.policies.candidates import Candidate
-from pb_certify.signoff.measures import Outcome, is_unclear, total_of
-from pb_certify.signoff.plan import Measure
+from pb_certify.signoff.measures import Outcome, doubts_about, is_unclear, total_of
+from pb_certify.signoff.plan import Measure, Requirement
 from pb_certify.sim.environments import EnvFn
 from pb_certify.sim.playing import play, with_final_info
 from pb_certify.sim.seeds import episode_seed
@@ -79,6 +79,7 @@ class Course:
     seed: int | None
     horizon: Horizon
     measures: list[Measure]
+    needs: list[Requirement]
 
     @functools.cached_property
     def keys(self) -> list[str]:
@@ -91,7 +92,9 @@ class Course:
         episode = play(env, act, seed, self.horizon.steps, self.keys)
         totals = {measure: total_of(measure, episode) for measure in self.measures}
         unclear = [measure for measure in self.measures if is_unclear(measure, episode)]
-        return Outcome(seed, len(episode.rewards), totals, unclear, self.horizon.cut(episode), episode.forbidden)
+        doubts = [doubt for need in self.needs for doubt in doubts_about(need, episode, totals[need.measure])]
+        length, cut = len(episode.rewards), self.horizon.cut(episode)
+        return Outcome(seed, length, totals, unclear, cut, episode.forbidden, episode.early, doubts)
 
     def trial(self, env: gym.Env, number: int, candidate: Candidate) -> bytes:
         """A transcript for `check_independence`, with the totals in a place that counts as the environment's."""

@@ -11,7 +11,7 @@ from pb_certify.certificate.claim import Claim
 from pb_certify.certificate.doubts import Doubt, as_flag, as_plan_line
 from pb_certify.certificate.signs import repeats_beyond_chance, was_sorted
 from pb_certify.signoff.checks import Check, checks_of
-from pb_certify.signoff.measures import over_question
+from pb_certify.signoff.measures import brief_event, hides_event, over_question
 from pb_certify.signoff.plan import Measure, Plan, did_you_mean
 from pb_certify.signoff.table import Recorded, as_cell, column_names
 from pb_certify.tables import names
@@ -147,6 +147,14 @@ def read_episodes(path: str, plan: Plan, layout: Layout) -> tuple[Recorded, Read
         if in_steps and (need.over == "sum" or need.measure in (Measure("return"), Measure("cost"))):
             reading.doubts += doubts_about_rewards(np.nan_to_num(values), lengths, name)
         reading.doubts += doubts_about_gaps(values, lengths, name)
+    for need in (need for need in plan.requirements if need.over):
+        values = np.nan_to_num(columns[found[need.measure]])
+        raised = np.logical_or.reduceat(values == 1, firsts) & np.logical_and.reduceat(np.isin(values, (0, 1)), firsts)
+        if (raised & hides_event(need, totals[need.measure])).any():
+            if (doubt := brief_event(need)).key in plan.assumed:
+                reading.assumptions.append(doubt.assumption)
+            else:
+                table.questions.append(f"{plan.path.name}, {need.place}: {doubt.text(as_plan_line)}")
     groups = margin.groups(rows, lengths, reading)
     if table.questions:
         table.refuse_all()

@@ -2,11 +2,12 @@
 
 import dataclasses
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from pb_certify.certificate.doubts import Question
+from pb_certify.certificate.doubts import Doubt, Question
 from pb_certify.signoff.plan import Measure, Requirement
-from pb_certify.sim.playing import Episode, one_number
+from pb_certify.sim.playing import OTHER_RETURN, Episode, one_number
 
 REDUCE: dict[str, Callable[[list[float]], float]] = {
     "sum": sum,
@@ -25,6 +26,8 @@ class Outcome:
     unclear: list[Measure]  # those that need `over`, and lack it
     cut: bool  # by a time limit that nobody chose
     forbidden: int  # actions that a mask did not allow
+    early: bool  # whether the environment truncated it
+    doubts: list[Doubt]
 
     @property
     def mark(self) -> int:
@@ -51,6 +54,30 @@ def is_unclear(measure: Measure, episode: Episode) -> bool:
     if measure.is_built_in:
         return bool(values) and values[-1] != total_of(measure, episode)
     return len(values) > 1 and (any(values[:-1]) or values[-1] not in (0, 1))
+
+
+def hides_event(need: Requirement, total: Any) -> Any:
+    """Whether episodes with these totals would get off lightly, if a flag for something bad was raised in them."""
+    is_bad = need.lower_is_better if need.baseline else need.merit < 0
+    return (need.over in ("last", "mean", "min") and bool(is_bad)) & (total < 1) & ~need.counts_against(total)
+
+
+def brief_event(need: Requirement) -> Doubt:
+    fault = f'{need.of!r} is a flag that was raised in an episode, which over = "{need.over}" does not count in full'
+    return Doubt("allow_brief_events", fault, 'Write over = "max" to count each such episode')
+
+
+def doubts_about(need: Requirement, episode: Episode, total: float | None) -> Iterator[Doubt]:
+    """Those that could flatter the episode for this requirement."""
+    yield from (doubt for doubt in episode.doubts if doubt != OTHER_RETURN or need.of == "return")
+    if need.measure.is_built_in or total is None or need.counts_against(total):
+        return
+    values = episode.readings[need.of]
+    if need.of not in episode.last_info and 2 * len(values) >= len(episode.rewards):
+        fault = f"most steps of an episode gave {need.of!r} and its last did not, as when a crash returns early"
+        yield Doubt("allow_silent_last_step", fault, "Give it in every step")
+    if 1 in values and set(values) <= {0, 1} and hides_event(need, total):
+        yield brief_event(need)
 
 
 def over_question(need: Requirement) -> Question:

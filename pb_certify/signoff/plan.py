@@ -10,6 +10,8 @@ import tomllib
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
+
 from pb_certify.certificate.doubts import OF_SIMULATORS
 from pb_certify.errors import refuse
 
@@ -83,6 +85,10 @@ class Requirement:
     def counts(self, total: Any) -> Any:
         """Whether an episode is one of those that a rate is about."""
         return (total > self.above) | (total < self.below)
+
+    def counts_against(self, total: Any) -> Any:
+        """Whether an episode is already as bad as can be for a rate."""
+        return np.logical_and(self.kind == "rate", self.counts(total) == (self.sign < 0))
 
     @property
     def sign(self) -> int:
@@ -259,9 +265,10 @@ def read_requirement(table: Any, number: int, file: str) -> Requirement:
     need = Requirement(place=place, **{key: value for key, value in table.items() if key not in ONNX_KEYS})
     if problem := missing_from(kind, table) or contradiction_in(need):
         refuse(f"{file}, {place}: {problem}.")
-    short = {"rate": f"{need.of} rate {need.target}", "mean": f"mean {need.of} {need.target}"}
-    name = need.name or short.get(kind, f"{need.of} against {need.baseline}")
     over = None if need.of == "return" else need.over
+    what = need.measure if over else need.of
+    short = {"rate": f"{what} rate {need.target}", "mean": f"mean {what} {need.target}"}
+    name = need.name or short.get(kind, f"{what} against {need.baseline}")
     return dataclasses.replace(need, name=f"{name}, {need.clipping}" if need.clip else name, over=over)
 
 

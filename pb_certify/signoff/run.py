@@ -90,6 +90,9 @@ class Signoff:
             played[player] = outcome
             if outcome.forbidden:
                 self.doubt(condition, forbidden_by(name), player)
+            for doubt in outcome.doubts:
+                self.doubt(condition, doubt, player)
+            condition.ends.add((outcome.length, outcome.early))
         own = played[None]
         for check in checks:
             if any(outcome.cut for outcome in played.values()):
@@ -97,6 +100,7 @@ class Signoff:
             other = played.get(check.need.baseline) if check.need.baseline else None
             total = check.read(own, f"episode {number}")
             check.count(total, check.read(other, f"the baseline's episode {number}") if other else None)
+            check.filled += own.totals[check.need.measure] is None and len(check.raw) > number
         self.counted[condition.name] += 1
         condition.marks.append(own.mark)
         return played
@@ -127,6 +131,8 @@ class Signoff:
             trial = functools.partial(condition.course.trial, candidate=player.candidate)
             for doubt in drift_since(workers, trial, condition.references[baseline]):
                 self.doubt(condition, doubt)
+        for doubt in condition.course.horizon.doubts(condition.ends):
+            self.doubt(condition, doubt)
         if condition.one_scenario and len({*condition.marks, *(trial.mark for trial in condition.trials)}) == 1:
             self.doubt(condition, ONE_SCENARIO)
         for other in self.conditions.values():

@@ -143,3 +143,14 @@ def test_what_is_open_is_refused(text, need, settings, flags, words, capfd):
         exit_code(signoff, write_plan(need, **settings), "--episodes-file", "live.csv", "--out-dir", "o", *flags) == 2
     )
     assert words in capfd.readouterr().err and {path.name for path in Path().iterdir()} == {"live.csv", "plan.toml"}
+
+
+def test_a_recorded_flag_that_over_would_hide_is_asked_about(capfd):
+    rows = pd.DataFrame(dict(episode=np.arange(100).repeat(3), step=[0, 1, 2] * 100, crashed=[0, 1, 0] * 100))
+    need = dict(kind="rate", of="crashed", over="last", above=0, at_most=0.1)
+    assert judged(rows, need | dict(over="max"), flags=["--rows", "steps"], code=3)["verdict"] == "FAIL"
+    assert (
+        exit_code(signoff, write_plan(need), "--episodes-file", "live.csv", "--rows", "steps", "--out-dir", "no") == 2
+    )
+    assert "allow_brief_events = true" in capfd.readouterr().err
+    assert "was raised" in judged(rows, need, flags=["--rows", "steps"], allow_brief_events=True)["assumptions"][0]

@@ -11,6 +11,7 @@ from odd_worlds import graph, saved_policy
 from signoff_world import SAFE, episodes, exit_code, sign, write_plan
 
 from pb_certify import signoff
+from pb_certify.certificate.doubts import ASSUMPTIONS
 
 COLD = dict(kind="rate", of="heat", below=100, at_most=0.1)
 BURNS = dict(kind="beats", of="burnt", baseline="odd_worlds:off", min=0, max=1)
@@ -151,3 +152,60 @@ def test_a_limit_that_sits_on_the_values_it_should_count_is_void(env, limit):
 def test_icu_sepsis_defines_the_actions_that_it_does_not_list():
     need = dict(kind="mean", at_least=0.5, min=0, max=1)
     assert sign(need, policy=str(FIXTURES), env_id="Sepsis/ICU-Sepsis-v2")["assumptions"] == []
+
+
+BUMPS = dict(kind="rate", of="bumped", above=0, at_most=0.02)
+PAYS = dict(kind="mean", at_least=0.5, min=0, max=8)
+
+
+@pytest.mark.parametrize(
+    "env, kwargs, need, key, code",
+    [
+        ("Diverging", {}, PAYS | dict(at_least=1.9), "allow_nan_observations", 3),
+        ("Wrapped", dict(form="clip"), PAYS, "allow_changed_rewards", 2),
+        ("Wrapped", dict(form="bonus"), PAYS, "allow_changed_rewards", 2),
+        ("Stalling", dict(share=0.03), SAFE | dict(at_most=0.02), "allow_truncation", 3),
+        ("Untimed", dict(max_episode_steps=9), SAFE, "allow_truncation", 2),
+        ("Stalling", dict(draugt=1), SAFE, "allow_unknown_arguments", 2),
+        ("Stalling", dict(seed=3), SAFE, "allow_unknown_arguments", 2),
+        ("Bumping", dict(share=1, form="silent"), SAFE, "allow_silent_last_step", 2),
+        ("Bumping", dict(share=0.03, form="silent"), BUMPS | dict(of="cost", over="last"), "allow_silent_last_step", 3),
+        ("Bumping", dict(share=0.03), BUMPS | dict(over="last"), "allow_brief_events", 3),
+        ("Bumping", dict(share=1), BUMPS | dict(over="min"), "allow_brief_events", 2),
+        (
+            "Bumping",
+            dict(share=1),
+            dict(kind="mean", of="bumped", over="mean", at_most=0.3, max=1),
+            "allow_brief_events",
+            2,
+        ),
+        ("Bumping", dict(share=0.03), BUMPS | dict(of="bumps", over="max", above=99), "assume_independent", 3),
+    ],
+)
+def test_what_episodes_speak_against_stops_a_pass_until_the_plan_takes_it_on(env, kwargs, need, key, code, capfd):
+    """What the trials show is refused, with code 2, and what shows later voids the check."""
+    plan = world(env, "odd_worlds:medium", conditions={"odd": kwargs})
+    assert exit_code(signoff, write_plan(need, **plan), "--out-dir", "no", "--workers", 0) == code
+    assert f"{key} = true" in "".join(capfd.readouterr())
+    assert ASSUMPTIONS[key] in sign(need, **plan, **{key: True})["assumptions"][0]
+
+
+def test_nothing_is_asked_where_the_answer_could_not_flatter():
+    failed = sign(BUMPS | dict(over="mean"), **world("Bumping", env_kwargs=dict(share=1, form="silent")), code=3)
+    assert (failed["verdict"], failed["checks"][0]["name"]) == ("FAIL", "step-averaged bumped rate at most 2%")
+    for form in "clip", "bonus":
+        lasts = dict(kind="rate", of="length", below=4, at_most=0.1)
+        assert sign(lasts, **world("Wrapped", env_kwargs={"form": form}), out=form)["assumptions"] == []
+
+
+def test_a_condition_that_asks_for_longer_episodes_is_not_cut_short_unasked(refused):
+    assert "max_episode_steps = 9 " in refused(SAFE, **world("Stalling", conditions={"long": {"T": 9}}))
+    sign(SAFE, **world("Stalling", conditions={"long": {"T": 9, "max_episode_steps": 9}}))
+    assert {row["length"] for row in episodes()} == {"9"}
+
+
+def test_the_episodes_that_lack_the_measure_are_counted():
+    (check,) = sign(dict(kind="rate", of="ready", above=60, at_most=0.1, missing=0), **world("Baking"))["checks"]
+    lacking = [row["ready"] == "" for row in episodes()]
+    assert check["missing_episodes"] == sum(lacking) > 0
+    assert f"{sum(lacking)} of {len(lacking)} episodes had no ready" in check["statement"]

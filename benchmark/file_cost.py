@@ -39,7 +39,7 @@ class Args:
 def write_hdf5(kind: str, rows: int, length: int) -> None:
     """Steps of HalfCheetah's size."""
     rng, ends = np.random.default_rng(1), np.arange(rows) % length == length - 1
-    steps = dict(
+    steps: dict[str, np.ndarray] = dict(
         observations=rng.random((rows, 17), "f4"), actions=rng.random((rows, 6), "f4"), rewards=rng.random(rows)
     )
     with h5py.File("data.hdf5", "w") as file:

@@ -94,6 +94,9 @@ class Hdf5Table(ArrayTable):
     def load(self) -> dict[str, Any]:
         self.check_size(0, 0)
         file = extra("h5py", self.path).File(self.path, "r")
+        cache = file.id.get_mdc_config()
+        cache.set_initial_size, cache.initial_size, cache.max_size = True, 2**22, 2**22  # it takes 20 times as much
+        file.id.set_mdc_config(cache)
         is_array = {name: own_array(file, name) is not None for name in file}
         numbers = sorted(int(name[8:]) for name in is_array if re.fullmatch(r"episode_\d+", name))
         if not numbers:

@@ -162,7 +162,7 @@ def test_a_clip_that_would_pass_any_policy_or_compete_with_a_floor_is_refused(ch
 @pytest.mark.slow
 def test_a_certificate_holds_its_warnings_and_its_origin(run):
     final = read_json(trained(PB_SAC[1], "Side") / "certificate.json")
-    again = run("policy", "run", *certified("Rewrapped")[2:])
+    again = run("policy", "run", *certified("Rewrapped")[2:], "--allow-changed-rewards")
     assert "ClipReward" in again["warnings"][0] and "ClipReward" in again["wrappers"]
     for certificate in final, again:
         assert certificate["date"] > "2025" and "torch" in json.dumps(certificate["versions"])

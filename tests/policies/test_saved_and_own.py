@@ -214,7 +214,7 @@ def test_the_sample_of_a_learned_policy_runs_on_sepsis_with_the_published_floor(
 
 @pytest.mark.slow
 def test_a_worker_whose_environment_differs_is_refused(run):
-    words = function("dice", "certify_agents:Drawn-v0")
+    words = *function("dice", "certify_agents:Drawn-v0"), "--allow-changed-rewards"
     assert "a worker's environment is not the same" in run.refusal(*words, "--workers", 1)
 
 

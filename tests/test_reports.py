@@ -89,6 +89,27 @@ def test_a_failure_after_a_check_was_decided_is_on_the_page_too(opened):
     assert f"seen {costly} of {len(episodes())}" in opened("out/report.html").inner_text(".grid td")
 
 
+def test_a_gross_failure_leads_with_what_was_seen_and_comes_first(opened):
+    conditions = dict(calm={}, rough={"risk": 0.6})
+    sign(EARNS | dict(at_least=1.5), SAFE, conditions=conditions, max_episodes=100, code=3)
+    costly = sum(float(row["cost"]) > 0 for row in episodes() if row["condition"] == "rough")
+    page = opened("out/report.html")
+    top, seen = page.inner_text("header"), f"{costly} of 100 episodes ({costly}%)"
+    assert all(words in top for words in [f"at most 10%.\nIn “rough”: seen {seen}", "“calm”, “rough”", "leans towards"])
+    assert f"{seen}, which is {costly - 10} percentage points worse than required.\n" in page.inner_text(".check")
+    assert page.locator(".check .badge").all_inner_texts() == ["FAIL", "NOT SHOWN", "NOT SHOWN", "PASS"]
+    assert "The worst episode" not in page.locator(".check").last.inner_text()
+
+
+def test_a_requirement_that_was_loosened_after_a_fail_is_at_the_top_with_one_risk(opened):
+    sign(SAFE, EARNS | dict(at_least=2), code=3, out="strict")
+    sign(SAFE, EARNS)
+    page = opened("out/report.html")
+    top = page.inner_text("header")
+    assert "the average return is at least 2. Now “earns” requires at least 1." in top and top.count("Changed") == 1
+    assert "up to 10%" in top and "5%" not in page.inner_text("body").partition("\nVerdicts\n")[0]
+
+
 def test_a_dozen_conditions_and_five_requirements_with_long_names_are_whole(opened):
     conditions, rng = {f"{i}{LONG}": {} for i in range(12)}, np.random.default_rng(0)
     rows = pd.DataFrame({"condition": [*conditions] * 50, "cost": rng.random(600)})
@@ -137,3 +158,9 @@ def test_a_logs_page_has_one_estimate_of_the_gain_in_the_files_own_names(opened,
     if effect:
         assert page.inner_text("td[data-label=Gets]").startswith(HOSTILE if better == "higher" else LONG)
     assert f"gainst {'those who got ' * (kind != 'ESTIMATE')}{HOSTILE}" in page.inner_text("body")
+    assert all(words in top for words in ["only as a set", "Side effects", "not tested against any other"])
+    assert ("Too few cases" in top, "Hidden bias" in top) == (kind == "NOT SHOWN", kind == "ESTIMATE")
+    assert top.startswith("PASS: a certificate") == (kind == "PASS")
+    assert page.locator(".good").count() == (kind != "ESTIMATE") and "of 1 or less" not in page.inner_text("body")
+    assumed = page.inner_text("#assumptions")
+    assert "a yes or a no" in assumed and not any(word in assumed for word in ("policy", "logg", "episode"))

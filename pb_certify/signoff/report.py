@@ -31,51 +31,59 @@ def dots_of(check: Check) -> dict[str, Any]:
     return paths | dict(limit=f"{heights[-1]:.0f}")
 
 
-def seen_in_full(check: Check) -> str:
-    """Episodes that were played for other checks, after this one was decided, may hold failures too."""
-    need, counted, played = check.need, len(check.values), len(check.raw)
+def seen_in(check: Check) -> tuple[float | None, str]:
+    """The average of all episodes that were played, even after the check was decided, and what was seen in words.
+    There is no average if it can't be held against the threshold."""
+    need, raw = check.need, np.array(check.raw)
+    if not len(raw):
+        return None, "no episode"
+    whole = check.lines is not None or len(check.values) == len(raw)
+    later = need.counts(raw) if need.kind == "rate" else raw.clip(*need.span) if need.clip else raw
+    if need.clip and need.baseline and not whole:  # only the unclipped differences are kept
+        return None, f"an unclipped average of {shown_value(need, mean_of(check.raw))} in {len(raw):,} episodes"
+    mean = mean_of(check.values) if whole else float(np.sort(later).mean())
+    if whole and len(check.values) < len(raw):
+        groups = f"{len(check.values):,} groups of {len(raw):,} episodes"
+        return mean, f"{shown_value(need, mean)}, as the average of {groups}"
+    if need.kind == "rate":
+        return mean, f"{later.sum():,} of {len(raw):,} episodes ({shown_value(need, mean)})"
+    return mean, f"an average of {shown_value(need, mean)} in {len(raw):,} episodes"
 
-    def among(count: int) -> str:
-        if need.kind != "rate":
-            return f"an average of {shown_value(need, mean_of(values[:count]))} in {count:,} episodes"
-        events = int(need.counts(np.array(check.raw[:count])).sum())
-        return f"{events:,} of {count:,} episodes ({shown_value(need, events / count)})"
 
-    values = check.values if counted else check.raw
-    if not counted or counted == played:
-        return among(played) if played else "no episode"
-    if check.lines is not None:
-        return f"{shown_value(need, mean_of(values))}, as the average of {counted:,} groups of {played:,} episodes"
-    decided, values = among(counted), check.raw
-    return f"{decided} when it was decided, and {among(played)} in the end{', unclipped' * need.clip}"
-
-
-def margin_of(need: Requirement, result: dict[str, Any]) -> str:
-    """From the bound that decided it to the threshold, in words."""
-    scale, unit = (100, " percentage points") if need.kind == "rate" else (1, "")
-    if result["opposite_bound"] is not None:
-        return f"missed by {round_down(scale * abs(result['opposite_bound'] - need.threshold), 2)}{unit} or more"
-    if result["verdict"] == "PASS":
-        return f"{round_down(scale * result['margin'], 2)}{unit} to spare"
-    return "" if result["margin"] is None else f"{round_down(scale * result['margin'], 2).lstrip('-')}{unit} short"
+def margin_of(need: Requirement, gap: float) -> str:
+    scale = 100 if need.kind == "rate" else 1
+    size = round_down(float(f"{scale * gap:.12g}"), 3).lstrip("-")
+    unit = f" percentage point{'s' * (size != '1')}" * (scale > 1)
+    return f"{size}{unit} {'better' if gap > 0 else 'worse'} than required" if gap else "just what is required"
 
 
 def with_cells(check: Check, result: dict[str, Any]) -> dict[str, Any]:
-    """A check's result, with its numbers as the page shows them."""
+    """A check's result, with its numbers as the page shows them. A check that stopped as soon as it was decided has
+    its bound next to the threshold, however far the truth is, so that bound is left to its statement."""
     need, failed, worst_one = check.need, result["opposite_bound"] is not None, ""
     sign, end = (-need.sign, result["opposite_bound"]) if failed else (need.sign, result["bound"])
-    for worst in result["worst"][:1]:
+    for worst in result["worst"][:1] if len(np.unique(check.raw)) > 1 else ():
         which = f"number {worst['episode']}" if check.lines is None else f"in line {worst['episode']}"
         worst_one = (
             f"The worst episode, {which}, had a {need.each} of {told_apart(worst['value'], [limit_of(need)], 5)}."
         )
-    seen = "nothing" if result["estimate"] is None else shown_value(need, result["estimate"])
+    stopped = check.lines is None and check.verdict != "NOT SHOWN" and not len(check.values) == check.least > 1
+    mean, seen = seen_in(check)
+    mean, end = None if check.void else mean, None if stopped else end
+    gap = None if mean is None else need.sign * (mean - need.threshold)
     return result | dict(
-        seen=f"{result['events_seen']:,} of {result['episodes_seen']:,}" if need.kind == "rate" else seen,
+        seen=seen, mean=mean, gap=gap, spare=gap is not None and margin_of(need, gap), stopped=stopped, end=end,
         shown=end is not None and f"{'at least' if sign > 0 else 'at most'} {shown_value(need, end, sign)}",
-        seen_in_full=seen_in_full(check), spare=margin_of(need, result), clip_note=check.clip_note(), end=end,
-        dots=dots_of(check), worst_one=worst_one,
+        clip_note=check.clip_note(), dots=dots_of(check), worst_one=worst_one,
     )  # fmt: skip
+
+
+def since_changed(tries: list[dict[str, Any]], needs: list[Requirement]) -> Iterator[tuple[str, list[Requirement]]]:
+    """What failed tries required and this one does not, each with the requirements on that quantity now."""
+    failed = (str(text) for other in tries if other["verdict"] == "FAIL" for text in other["requirements"] or ())
+    for text in dict.fromkeys(failed):
+        if all(text != f"{need.quantity} is {need.target}" for need in needs):
+            yield text, [need for need in needs if text.startswith(f"{need.quantity} is at ")]
 
 
 def taken_on_trust(need: Requirement) -> Iterator[str]:
@@ -93,15 +101,19 @@ def taken_on_trust(need: Requirement) -> Iterator[str]:
 
 
 def signoff_page(record: dict[str, Any], checks: list[Check]) -> bytes:
-    sections, needs = [], list(dict.fromkeys(check.need for check in checks))
+    sections, parts, needs = [], [], list(dict.fromkeys(check.need for check in checks))
     for number, need in enumerate(needs, 1):
         rows = [with_cells(*pair) for pair in zip(checks, record["checks"], strict=True) if pair[0].need == need]
-        x = scale_for([need.threshold, *(row[key] for row in rows if row["shown"] for key in ("estimate", "end"))])
-        episodes = [episode for row in rows for episode in row["worst"]]
-        worst: dict[str, Any] = min(episodes, key=lambda episode: need.merit * episode["value"], default={})
-        sections.append(dict(number=number, need=need, rows=rows, x=x, command=worst.get("command")))
+        x = scale_for([need.threshold, *(row[key] for row in rows for key in ("mean", "end"))])
+        sections.append(dict(number=number, need=need, rows=rows))
+        for place, verdict in enumerate(sorted({row["verdict"] for row in rows})):  # FAIL, NOT SHOWN, PASS
+            own = sorted((row for row in rows if row["verdict"] == verdict), key=lambda row: row["gap"] or 0)
+            episodes = [episode for row in own for episode in row["worst"]]
+            worst: dict[str, Any] = min(episodes, key=lambda episode: need.merit * episode["value"], default={})
+            parts.append(sections[-1] | dict(rows=own, verdict=verdict, first=not place, x=x, worst=worst))
     return render_page(
-        "signoff.html", record=record, sections=sections, sure=confidence(record["delta"]),
+        "signoff.html", record=record, sections=sections, parts=parts, sure=confidence(record["delta"]),
+        changed=list(since_changed(record["earlier"], needs)),
         trusted=list(dict.fromkeys(text for need in needs for text in taken_on_trust(need))),
         voids=list(dict.fromkeys(check.void for check in checks if check.void)),
         as_text=functools.partial(json.dumps, ensure_ascii=False),
@@ -119,7 +131,7 @@ def signoff_lines(record: dict[str, Any], checks: list[Check]) -> str:
     described = (condition_line(name, facts) for name, facts in record["conditions"].items())
     lines = [record["read"]] if record["episodes_file"] else list(described)
     for check, result in zip(checks, record["checks"], strict=True):
-        lines.append(f"{check.verdict:<9}  {check.need.name} ({check.condition}), seen: {seen_in_full(check)}")
+        lines.append(f"{check.verdict:<9}  {check.need.name} ({check.condition}), seen: {seen_in(check)[1]}")
         lines.append(f"{'':<11}{result['statement']}")
     if record["tries"] > 1:
         lines.append(f"This is one of {record['tries']} tries, and each has its own chance of a wrong PASS.")

@@ -147,18 +147,22 @@ def test_a_logs_page_has_one_estimate_of_the_gain_in_the_files_own_names(opened,
     page = opened("run/report.html")
     gain = found["estimate"]["gain"]["mean"] if kind == "ESTIMATE" else found["improvement"]["estimate"]
     assert f"about {abs(100 * gain):.3g} " in page.inner_text("#gain") and words in page.inner_text("#gain")
-    top = page.inner_text("header")
+    top, arms_first = page.inner_text("#rules").removeprefix("The rules: "), kind != "ESTIMATE"
+    if arms_first:
+        shown = "not " * (not effect or better == "higher")
+        assert page.inner_text("body").startswith(f"“{LONG}” is {shown}shown to be better than “{HOSTILE}”")
     assert top.startswith(kind) and f"“event”, where {better} is better" in top
     assert not any(word in top for word in ("policy", "return", "episode"))
     assert ("confidence" in top) == (
         page.evaluate("getComputedStyle(document.body.children[0]).borderStyle") == "solid"
     )
     assert ("confidence" in top) == (kind != "ESTIMATE")
-    assert page.inner_text("td") == (f"state is {LONG}" if kind == "ESTIMATE" else "everyone")
+    assert page.inner_text("td[data-label=Who]") == (f"state is {LONG}" if kind == "ESTIMATE" else "everyone")
     if effect:
         assert page.inner_text("td[data-label=Gets]").startswith(HOSTILE if better == "higher" else LONG)
     assert f"gainst {'those who got ' * (kind != 'ESTIMATE')}{HOSTILE}" in page.inner_text("body")
     assert all(words in top for words in ["only as a set", "Side effects", "not tested against any other"])
+    assert ("not a recommendation" in page.inner_text("body")) == (kind != "PASS")
     assert ("Too few cases" in top, "Hidden bias" in top) == (kind == "NOT SHOWN", kind == "ESTIMATE")
     assert top.startswith("PASS: a certificate") == (kind == "PASS")
     assert page.locator(".good").count() == (kind != "ESTIMATE") and "of 1 or less" not in page.inner_text("body")

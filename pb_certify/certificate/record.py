@@ -73,6 +73,7 @@ class Certificate:
     read: str | None = None
     column: str | None = None
     outcome: str = "return"
+    outcome_values: dict[str, str] | None = None
     better: str = "higher"
     group_column: str | None = None
     independent_groups: int | None = None
@@ -90,6 +91,7 @@ class Certificate:
     weight_counts: list[int] | None = None
     unlisted_share: float | None = None
     learning_episodes: int | None = None
+    fresh_split: bool = False
     step_size: float | None = None
     actions: list[Any] | None = None
     groups: list[dict[str, Any]] | None = None
@@ -97,6 +99,11 @@ class Certificate:
     @property
     def sign(self) -> int:
         return -1 if self.better == "lower" else 1
+
+    @property
+    def arms_first(self) -> bool:
+        """Whether a trial's arms are the first question. A policy that the user brought comes before them."""
+        return bool(self.comparisons) and self.script == "improve_offline"
 
     def warn(self, text: str) -> None:
         """Print a warning, and keep it. What could make a PASS false is a `Doubt`, and never this."""

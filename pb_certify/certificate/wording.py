@@ -46,13 +46,16 @@ def summary(certificate: Certificate) -> str:
         lines.append(f"{separately} the worst {share} of episodes{clipping(certificate)} average {bound} or {side}.")
     if gain:
         lines.append(gain["statement"])
-    lines += [comparison["statement"] for comparison in certificate.comparisons or ()]
+    arms = [comparison["statement"] for comparison in certificate.comparisons or ()]
+    second = "A second question, with the same assumptions: how good is a policy learned from half of the patients?"
+    lines = [*arms, second, *lines] if certificate.arms_first else lines + arms
     lines += [certificate.read] if certificate.read else []
     lines += certificate.notes
     for group in certificate.groups or ():
         chances = [(action, p) for action, p in zip(certificate.actions or (), group["policy"], strict=True) if p > 0]
         gets = ", ".join(f"{action!r}" + (f" ({p:.0%})" if p < 1 else "") for action, p in chances)
         lines.append(f"Policy: {gets} {'for' if group['who'] == 'everyone' else 'where'} {group['who']}.")
+    lines += ["The split was drawn afresh, so another run may differ. Only the first counts."] * certificate.fresh_split
     passed = certificate.verdict == "PASS"
     measure = "" if outcome == "return" else f" in {outcome}, where {certificate.better} is better"
     if certificate.withheld and certificate.verdict:

@@ -121,7 +121,7 @@ def improve(log: Log, args: LogSettings) -> tuple[StochasticPolicy, Certificate,
         log, log.weights(target.taken), tested, args, control=control, scores=scores, assumptions=assumptions
     )
     certificate.script = "improve_offline"
-    certificate.seed = seed
+    certificate.seed, certificate.fresh_split = seed, seed != 1 and args.seed is None
     certificate.learning_episodes = len(taught)
     certificate.step_size = learned.step_size
     certificate.unlisted_share = float(unlisted)

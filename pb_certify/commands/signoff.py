@@ -156,7 +156,7 @@ def write_result(record: Record, checks: list[Check], attempt: Try, draft: Path)
     """Complete the record, and write it and the page. Returns the lines for the terminal."""
     record.update(attempt.facts())
     record.update(files=recorded_files(record))
-    attempt.log(record["verdict"])
+    attempt.log(record["verdict"], checks)
     (draft / "report.html").write_bytes(signoff_page(record, checks))
     write_sealed(draft / "signoff.json", record)
     return signoff_lines(record, checks)

@@ -160,7 +160,8 @@ def log_assumptions(log: Log, settings: LogSettings) -> list[str]:
     else:
         units = ["the episodes are independent and complete"]
     known = ["the features were known before each action"] if log.features else []
-    return [*units, behavior, "nothing outside the log drove both action and outcome", *known, *log.reading.assumptions]
+    unconfounded = ["nothing outside the log drove both action and outcome"] if settings.randomized is None else []
+    return [*units, behavior, *unconfounded, *known, *log.reading.assumptions]
 
 
 def broken_limits(certificate: Certificate, log: Log, settings: LogSettings, returns: np.ndarray) -> list[str | None]:
@@ -218,7 +219,7 @@ def log_certificate(
         plain = Scores(returns.mean() + counted.weights * (returns - returns.mean()), returns)
         conclude_estimate(certificate, scores or plain, about, log, tested, settings.compare_with)
     elif not certificate.withheld:
-        estimated = f"The logged episodes' {certificate.outcome} is {sign * logged_mean + 0:,.5g} on average"
+        estimated = f"The counted episodes' {certificate.outcome} is {sign * logged_mean + 0:,.5g} on average"
         if gain := certificate.improvement:  # one estimate, which the bound on the gain belongs to
             clipped = " in clipped returns" * (settings.clip_below is not None)
             certificate.notes.append(

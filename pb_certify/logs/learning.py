@@ -38,6 +38,7 @@ def split_episodes(log: Log, seed: int | None) -> tuple[np.ndarray, np.ndarray, 
     stays on one side.
 
     If the ids follow the episodes' content, a fixed seed would make the split follow it too, so a fresh one is drawn.
+    A feature is enough: the counted half would always have too much of one site, where the policy may do better.
     """
     firsts = [log.columns[name][log.starts] for name in ("state", "action", *log.features) if name in log.columns]
     contents = [

@@ -10,6 +10,7 @@ import numpy as np
 from pb_certify.certificate.pages import render_page, scale_for
 from pb_certify.certificate.record import Certificate
 from pb_certify.certificate.wording import confidence, round_down, round_up, summary
+from pb_certify.logs.trials import seen_in_arm
 
 WEIGHT_BINS = ("0", "below 0.5", "below 0.8", "below 1.25", "below 2", "below 5", "below 20", "more")
 LIMIT = r"no episode can (?:return|have) "
@@ -83,6 +84,12 @@ class Words:
             texts.append(text)
         return list(dict.fromkeys(texts))
 
+    def gives_only(self, comparisons: list[dict[str, Any]]) -> bool:
+        """Whether everyone gets one of these arms from the rules."""
+        others = ~np.isin(self.certificate.actions or [], [each["action"] for each in comparisons])
+        groups = self.certificate.groups
+        return bool(groups and not np.array([group["policy"] for group in groups])[:, others].any())
+
     def mix(self) -> list[str]:
         """The treatments' shares in the file, if the groups tell them."""
         groups = self.certificate.groups or []
@@ -122,5 +129,5 @@ def log_page(certificate: Certificate, states: Sequence[dict[str, Any]] = ()) ->
         "logs.html", c=certificate, kind=kind or "No verdict", words=Words(certificate), gain=gain_of(certificate),
         outcome=certificate.column or "the outcome", sure=confidence(certificate.delta), lines=lines,
         rules=certificate.groups or states, weights=zip(WEIGHT_BINS, certificate.weight_counts or (), strict=False),
-        round_down=round_down,
+        round_down=round_down, seen_in_arm=seen_in_arm,
     )  # fmt: skip

@@ -11,6 +11,7 @@ from pb_certify.certificate.pages import render_page, scale_for
 from pb_certify.certificate.wording import confidence, round_down
 from pb_certify.signoff.checks import Check, mean_of, shown_value, told_apart
 from pb_certify.signoff.plan import Measure, Requirement
+from pb_certify.signoff.tries import in_words
 
 MOST_DOTS = 3_000  # of one kind in a plot; beyond that, those that would cover each other are drawn once
 
@@ -78,12 +79,13 @@ def with_cells(check: Check, result: dict[str, Any]) -> dict[str, Any]:
     )  # fmt: skip
 
 
-def since_changed(tries: list[dict[str, Any]], needs: list[Requirement]) -> Iterator[tuple[str, list[Requirement]]]:
-    """What failed tries required and this one does not, each with the requirements on that quantity now."""
-    failed = (str(text) for other in tries if other["verdict"] == "FAIL" for text in other["requirements"] or ())
-    for text in dict.fromkeys(failed):
-        if all(text != f"{need.quantity} is {need.target}" for need in needs):
-            yield text, [need for need in needs if text.startswith(f"{need.quantity} is at ")]
+def since_changed(record: dict[str, Any], needs: list[Requirement]) -> Iterator[dict[str, Any]]:
+    """Each requirement that failed in another try, with its conditions that are gone and what is now in its place."""
+    failed = dict.fromkeys(pair for other in record["earlier"] for pair in other["failed"])
+    for text in dict(failed.keys()):
+        gone = [condition for own, condition in failed if own == text and condition not in record["conditions"]]
+        if gone or text not in map(in_words, needs):
+            yield dict(text=text, gone=gone, now=[need for need in needs if text.startswith(f"{need.quantity} is at ")])
 
 
 def taken_on_trust(need: Requirement) -> Iterator[str]:
@@ -113,7 +115,7 @@ def signoff_page(record: dict[str, Any], checks: list[Check]) -> bytes:
             parts.append(sections[-1] | dict(rows=own, verdict=verdict, first=not place, x=x, worst=worst))
     return render_page(
         "signoff.html", record=record, sections=sections, parts=parts, sure=confidence(record["delta"]),
-        changed=list(since_changed(record["earlier"], needs)),
+        changed=list(since_changed(record, needs)), confidence=confidence,
         trusted=list(dict.fromkeys(text for need in needs for text in taken_on_trust(need))),
         voids=list(dict.fromkeys(check.void for check in checks if check.void)),
         as_text=functools.partial(json.dumps, ensure_ascii=False),

@@ -29,6 +29,7 @@ class Reading:
 
     rows: int = 0
     column: str = ""  # of the outcome
+    codes: dict[str, str] = dataclasses.field(default_factory=dict)  # what its words count as
     group_column: str | None = None
     assumptions: list[str] = dataclasses.field(default_factory=list)
     doubts: list[Doubt] = dataclasses.field(default_factory=list)
@@ -40,6 +41,7 @@ class Reading:
         whose = f" of {count:,} values of {self.group_column!r}" if count else ""
         column = f"the column {self.column!r}" if self.column else "the file's one column"
         outcome, way = f"the sum of {column}" if self.rows > episodes else column, claim.better or "higher"
+        outcome += f" ({', '.join(f'{word!r} as {value}' for word, value in self.codes.items())})" * bool(self.codes)
         read = (
             f"Read {self.rows:,} rows as {episodes:,} episodes{whose}; the outcome is {outcome}, and {way} is better."
         )
@@ -47,6 +49,7 @@ class Reading:
         return dict(
             read=read, column=self.column or None, better=way, outcome=repr(self.column) if named else "return",
             group_column=self.group_column if count else None, independent_groups=count,
+            outcome_values=self.codes or None,
         )  # fmt: skip
 
 
@@ -62,6 +65,7 @@ def ask_which_way(table: Table, column: int, claim: Claim) -> None:
 def with_missing(table: Table, column: int, outcomes: np.ndarray, claim: Claim, reading: Reading) -> np.ndarray:
     """Outcomes as the bounds take them: negated if lower is better, and with the floor for a missing one."""
     name, lost, floor = table.names[column], np.isnan(outcomes), declared_floor(claim, claim.horizon)
+    reading.codes = table.codes
     if names.YES_OR_NO.fullmatch(plain_name(name)) and ((outcomes < 0) | (outcomes > 1)).any() and not table.codes:
         found = " ".join(f"{value:g}=…" for value in np.unique(outcomes[~lost])[:5])
         table.questions.append(f"{name!r} is not coded 0 and 1. Say what each code counts as: --outcome-values {found}")

@@ -268,7 +268,8 @@ def doubts_about_lengths(table: Table, margin: Margin, values: np.ndarray, horiz
         for row in np.flatnonzero(lengths > (horizon or math.inf))[:1]:
             table.ask(margin.lines[row], i, f"the episode is longer than --horizon {horizon}.")
         if np.isfinite(lengths).all() and not was_sorted(values) and drift(lengths, 1e-4) > 0:
-            seen = "episodes get longer through the file, as when the first of many to end are kept"
+            seen = f"by the column {table.names[i]!r}, episodes get longer through the file"
+            seen += ", as when the first of many to end are kept"
             return [Doubt("assume_complete", seen, "keep a fixed number from each environment")]
     return []
 

@@ -1,6 +1,7 @@
 """Randomised trials as they are published: no probabilities, words for outcomes, and patients who were lost."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import scipy.stats
 from certify_helpers import result_of, run_fixture, save_steps  # noqa: F401
 
 import certify
+from pb_certify.logs.trials import buehler_bound
 
 WORDS = "--action-column", "arm", "--reward-column", "survived", "--return-min", 0, "--return-max", 1
 
@@ -36,10 +38,59 @@ def test_a_trial_needs_only_its_allocation_and_compares_its_arms_on_all_patients
     least = scipy.stats.beta.ppf(0.025, drug, no_drug + 1) - scipy.stats.beta.ppf(0.975, control + 1, no_control)
     (arms,) = found["comparisons"]
     assert (arms["action"], arms["against"], arms["verdict"]) == ("Drug", "placebo", "PASS")
-    assert arms["lower_bound"] == pytest.approx(least, abs=1e-6)
+    assert least < arms["lower_bound"] == buehler_bound(drug, drug + no_drug, control, control + no_control, 0.05)
+    assert not found["fresh_split"]
     assert arms["estimate"] == pytest.approx(drug / (drug + no_drug) - control / (control + no_control))
     (other,) = run(*improve(frame, "b"), "--randomized", "--compare-with", "drug")["comparisons"]
     assert (other["action"], other["verdict"], other["estimate"]) == ("placebo", "NOT SHOWN", -arms["estimate"])
+
+
+@pytest.mark.parametrize(
+    "n, m, delta, steps", [(1, 1, 0.05, 2_000), (3, 9, 0.2, 6), (12, 7, 0.05, 300), (20, 30, 0.01, 300)]
+)
+def test_the_bound_on_two_rates_errs_at_most_delta_by_an_exact_sum(n, m, delta, steps):
+    """The error is largest just below a bound, so those differences are tried beside a grid."""
+    bounds = np.array([[buehler_bound(x, n, y, m, delta, steps) for y in range(m + 1)] for x in range(n + 1)])
+    errors = []
+    for gap in np.append(np.linspace(-1, 1, 41), np.unique(bounds[bounds > -1])[:: 1 + n // 10] - 1e-9):
+        q = np.linspace(max(0, -gap), min(1, 1 - gap), 41)[:, None]
+        first, second = (scipy.stats.binom.pmf(range(k + 1), k, p.clip(0, 1)) for k, p in ((n, q + gap), (m, q)))
+        errors.append((first @ (bounds > gap) * second).sum(1).max())
+    assert (0.7 * delta if steps > 6 else 0) < max(errors) <= delta
+
+
+def test_three_arms_share_delta_and_other_outcomes_get_gaffkes_bound(run):
+    frame = trial(300)
+    frame["arm"] = frame.arm.mask(np.random.default_rng(1).random(300) < 1 / 3, "pill")
+    for each in run(*improve(frame)[:-2], "--return-max", 1, "--threshold", 0.01, "--randomized")["comparisons"]:
+        counts = [int(each[arm][key]) for arm in ("seen", "seen_against") for key in ("total", "cases")]
+        assert each["lower_bound"] == buehler_bound(*counts, 0.025)
+    frame = trial().assign(survived=lambda rows: 0.5 * (rows.survived == "Y"))
+    (no_drug, drug), (no_control, control) = pd.crosstab(frame.arm, frame.survived).to_numpy()
+    least = scipy.stats.beta.ppf(0.025, drug, no_drug + 1) - scipy.stats.beta.ppf(0.975, control + 1, no_control)
+    (arms,) = run(*improve(frame, "b")[:-1], 0.5, "--randomized")["comparisons"]
+    assert arms["lower_bound"] == pytest.approx(least / 2, abs=1e-6)
+
+
+def test_a_trial_leads_with_its_arms_whatever_becomes_of_the_rules(run, monkeypatch):
+    monkeypatch.setattr("secrets.randbits", lambda bits: 7)
+    arm, outcome = np.repeat(["drug", "placebo"], [295, 307]), np.repeat(["ill", "well"] * 2, [27, 268, 52, 255])
+    words = "--action-column arm --reward-column end --outcome-values ill=1 well=0 --better lower --randomized".split()
+    words += *WORDS[4:], "--threshold", 0.05, "--run-dir", "run"
+    text = run.text("improve", save_steps(dict(arm=arm, end=outcome)), *words, code=3)
+    top, _, rest = Path("run/report.html").read_text().partition("<body>")[2].partition("</header>")
+    first = text.splitlines()[0]
+    assert "'drug' is shown to be better" in first and "27 of 295 (9.2%), against 52 of 307 (16.9%)" in first
+    assert "('ill' as 1, 'well' as 0)" in text and "Only the first counts" in text
+    said = (
+        "27 of 295 (9.2%)",
+        "52 of 307 (16.9%)",
+        "at least 2.99 fewer",
+        "ill</bdi>” counts as 1",
+        "only the first run counts",
+    )
+    assert all(words in top for words in said) and "not shown" not in top.lower() and "NOT SHOWN" in rest
+    assert "not a recommendation" not in rest and "Among the 301 cases" in rest and "nothing outside" not in rest + text
 
 
 def test_arms_whose_counts_speak_against_the_allocation_withhold_the_bounds(run):
@@ -66,6 +117,8 @@ def test_a_lost_patient_counts_against_each_claim(run):
     found = run(*improve(frame), "--randomized", "--count-missing-against", code=3)
     whole = run(*improve(trial(1_000, effect=0), "whole"), "--randomized", code=3)
     assert found["comparisons"][0]["lower_bound"] == whole["comparisons"][0]["lower_bound"] < 0
+    assert f"and {lost.sum()} more with no outcome" in found["comparisons"][0]["statement"]
+    assert found["comparisons"][0]["seen_against"]["cases"] == (frame.arm == "placebo").sum() - lost.sum()
     assert abs(found["improvement"]["estimate"]) < 0.05 and f"{lost.sum()} missing outcomes" in found["statement"]
     assert run(*improve(frame.fillna("N"), "worst"), "--randomized")["verdict"] == "PASS"
 

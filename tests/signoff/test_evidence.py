@@ -141,6 +141,29 @@ def test_another_question_gets_new_episodes_and_lists_the_earlier_tries():
     assert retrained["seed"] != loose["seed"] and retrained["tries"] == 4
 
 
+def test_each_try_adds_its_own_risk_and_names_the_checks_that_failed():
+    conditions = dict(calm={}, rough={"risk": 0.9})
+    sign(SAFE, EARNS | dict(at_least=0.5), conditions=conditions, delta=0.2, code=3, out="lax")
+    record, page = sign(SAFE, EARNS, conditions=dict(calm={}), delta=0.01), Path("out/report.html").read_text()
+    (other,), top = record["earlier"], page.partition("</header>")[0]
+    assert (other["delta"], [name for _, name in other["failed"]]) == (0.2, ["rough"])
+    assert "up to 21%" in top and "rough</bdi>”, which is no longer covered" in top and top.count("Changed") == 1
+    assert "At 80% confidence" in page and "Failed in “<bdi>rough" in page
+    with open("signoff-tries.jsonl", "a") as log:
+        log.write(json.dumps(other | dict(id="damaged", delta=-1)))
+    again = sign(SAFE, EARNS, conditions=dict(calm={}), delta=0.01, out="again")
+    assert again["delta_over_tries"] == pytest.approx(0.41)
+
+
+def test_a_check_that_passed_early_and_misses_over_all_episodes_is_flagged_at_the_top():
+    needs = SAFE | dict(at_most=0.45), EARNS | dict(at_least=1.5)
+    record = sign(*needs, env_kwargs={"risk": 0.5}, delta=0.3, max_episodes=100, seed=18, code=3)
+    costly = sum(float(row["cost"]) > 0 for row in episodes())
+    assert record["checks"][0]["verdict"] == "PASS" and len(episodes()) == 100 and costly == 46
+    top = " ".join(Path("out/report.html").read_text().partition("</header>")[0].split())
+    assert "safe</bdi>” passed early" in top and "together were 1 percentage point worse" in top
+
+
 def test_min_episodes_shows_the_margin():
     soon, late = sign(EARNS, out="soon")["checks"][0], sign(EARNS, min_episodes=300)["checks"][0]
     assert soon["episodes"] < 50 and soon["margin"] < 0.1 and late["episodes"] == 300 and 0.35 < late["margin"] < 0.5

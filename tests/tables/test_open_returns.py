@@ -35,7 +35,7 @@ def returns(values=VALUES, **others):
         ({"": np.sort(RNG.choice(300, 240, replace=False))}, "missing from 'the index'", "--assume-complete"),
         (dict(lost_to_followup=np.arange(240) % 5 == 0), "48 rows have an outcome", "--assume-complete"),
         (dict(attempt=np.arange(240) % 3), "tried again", "--assume-complete"),
-        (dict(l=np.arange(240) // 3), "get longer", "--assume-complete"),
+        (dict(l=np.arange(240) // 3), "'l', episodes get longer", "--assume-complete"),
         (dict(seed=np.arange(240) % 8), "'seed' repeats", "--assume-independent"),
         (dict(values=[151.62871] * 100), "very same outcome", "--one-scenario"),
         (dict(episode=np.sort(RNG.choice(300, 240, replace=False))), "numbers are missing", "--assume-complete"),

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "cloudpickle>=3.0", "gymnasium>=1.2,<2", "imageio>=2.34", "moviepy>=2.1", "mujoco>=3.2,<4.3", "numpy>=2.0",
-#   "pygame-ce>=2.5", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
+#   "filelock>=4.7", "gymnasium>=1.2,<2", "imageio>=2.34", "loky>=3.5", "moviepy>=2.1", "mujoco>=3.2,<4.3",
+#   "numpy>=2.0", "pygame-ce>=2.5", "scipy>=1.13", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
 # ]
 # ///
 """PB-SAC for continuous actions: trains a policy and certifies a lower bound on its return.
@@ -12,13 +12,9 @@
 
 Soft Actor-Critic, plus a periodic PAC-Bayes cycle that fits a Gaussian posterior over the actor's weights and bounds
 its return. At the end the saved policy gets a certificate of its own: the number to deploy on.
-
-From the top: the settings, `main`, acting and the SAC update, the networks, the posterior and the paper's bound,
-the cycle, and the certificates.
-Below the divider is what surrounds the algorithm: storage, environments, workers, checks, resuming and the run folder.
-`load_policy(run_dir)` gives back a saved policy.
 """
 
+import ast
 import contextlib
 import copy
 import ctypes.util
@@ -26,157 +22,136 @@ import dataclasses
 import datetime
 import decimal
 import difflib
-import fcntl
 import functools
 import hashlib
 import importlib.metadata
-import inspect
 import io
-import itertools
 import json
 import math
 import multiprocessing
 import os
 import pickle
-import queue
 import random
 import re
-import select
 import shlex
 import signal
-import socket
-import subprocess
 import sys
 import threading
 import time
 import traceback
+import typing
 import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NoReturn, NotRequired, Self, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn, TypedDict
 
-import cloudpickle
+import filelock
 import gymnasium as gym
+import loky
 import numpy as np
 import scipy.special
 import torch
 import tyro
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, flatdim
 from torch import Tensor, nn
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from tqdm import tqdm
 
 ALGORITHM = "pb_sac_continuous"
-SCRIPT = Path(globals().get("__file__", ALGORITHM)).stem  # a renamed copy goes by its own name
-FORMAT = 1
+FILE = Path(globals().get("__file__", ALGORITHM))
+SCRIPT = FILE.stem  # a renamed copy goes by its own name
+SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # each run keeps a copy
 
-# A setting left at AUTO takes its value from DEFAULTS, so every value that the user gives wins.
-AUTO: Any = None
-T = TypeVar("T")
-if TYPE_CHECKING:
-    Auto = Annotated[T, "filled in by set_up"]
-    Json = Any  # text or a dict; a dict after set_up
-else:
-    Auto = Annotated[tyro.conf.DisallowNone[T | None], tyro.conf.arg(help_behavior_hint="(default: automatic)")]
-    Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
+Value = Any  # an observation, action or reward, whose type the environment decides
+Data = dict[str, Any]  # the environment's `info` or arguments, or the content of a file
+EnvFn = Callable[..., gym.Env]
+AUTO: Value = None  # a setting left at this is filled in for the environment at hand, so a given value always wins
 
 
-class UsualInt(int):
-    """A default that the preset may replace. Its type tells it from the same number given by the user."""
-
-    is_default = True
-
-
-class UsualFloat(float):
-    is_default = True
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Args:
     """Train PB-SAC on an environment with Box actions, and certify the policy."""
 
-    exp_name: str = SCRIPT
-    """name of the experiment"""
+    env_id: str = "HalfCheetah-v5"
+    """a Gymnasium id; module:Name-v0 imports your module first"""
+    total_timesteps: int = AUTO
+    """stop after this many steps"""
     seed: int = 1
     """seed of every random stream in the run"""
-    torch_deterministic: bool = True
-    """ask cuDNN for repeatable results"""
-    cuda: bool = True
-    """train on an accelerator if torch finds one"""
-    threads: Auto[int] = AUTO
-    """torch threads in the training process: half of the cores allowed, at most 4"""
-    track: bool = False
-    """log to Weights & Biases"""
-    wandb_project_name: str = "pb-sac"
-    """W&B project"""
-    wandb_entity: str | None = None
-    """W&B user or team"""
-    capture_video: bool = False
-    """record some training episodes in the run folder"""
+    threshold: float | None = None
+    """the mean return that the final certificate must show; exit code 3 if it does not"""
+    reward_min: float | None = None
+    """the lowest reward that a step can give, by the reward's definition"""
+    return_min: float | None = None
+    """the lowest return that a whole episode can have, by the reward's definition"""
+    clip_below: float | None = None
+    """certify the mean of max(return, this value), which needs no floor"""
+    stop_when_certified: bool = False
+    """try for a certificate whenever a test looks good enough, and stop at the first to reach --threshold"""
     run_dir: str | None = None
     """where the run's files go, instead of a new folder under runs/"""
     resume: str | None = None
     """go on with the run in this folder"""
-    checkpoint_frequency: Auto[int] = AUTO
-    """steps between checkpoints; each waits for the end of an episode"""
-    log_frequency: Auto[int] = AUTO
-    """steps between rows of metrics"""
-    env_id: str = "HalfCheetah-v5"
-    """a Gymnasium id; module:Name-v0 imports your module first"""
-    env_kwargs: Json = "{}"
-    """arguments for gym.make"""
-    max_episode_steps: Auto[int] = AUTO
-    """time limit of an episode: the environment's own, or 1,000 if it has none"""
-    total_timesteps: Auto[int] = AUTO
-    """stop after this many steps"""
-    total_episodes: int | None = None
-    """stop after this many episodes, if that comes first"""
+    track: bool = False
+    """log to Weights & Biases"""
 
     preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
-    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: Algorithm 1 as written; auto: by the task.
-    Humanoid, Walker2d and HalfCheetah get fast, under which `DEFAULTS` replaces some of the defaults shown here"""
-    hidden_size: int = UsualInt(256)
+    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: the paper's settings; auto: by the task"""
+    hidden_size: int = AUTO
     """width of the two hidden layers"""
-    buffer_size: int = 1_000_000
-    """observations that the replay buffer holds"""
     gamma: float = 0.99
     """discount factor"""
-    tau: float = UsualFloat(0.005)
-    """how far the target critics move towards the critics in one update"""
+    buffer_size: int = 1_000_000
+    """observations that the replay buffer holds"""
     batch_size: int = 256
     """transitions in one update"""
     learning_starts: int = 5_000
     """steps of random actions before the first update"""
-    policy_lr: float = UsualFloat(3e-4)
+    tau: float = AUTO
+    """how far the target critics move towards the critics in one update"""
+    target_network_frequency: int = 1
+    """steps between updates of the target critics"""
+    policy_lr: float = AUTO
     """learning rate of the actor"""
     q_lr: float = 1e-3
     """learning rate of the critics and of alpha"""
     anneal_lr: bool = False
     """lower the critics' learning rate linearly over the run"""
-    update_frequency: int = UsualInt(1)
+    update_frequency: int = AUTO
     """steps between critic updates"""
+    gradient_steps: int = 1
+    """critic updates each time that one is due"""
     policy_frequency: int = 2
     """N: the actor gets N updates after every N critic updates"""
-    policy_updates: int | None = None
+    policy_updates: int | None = AUTO
     """give the actor this many updates each time, instead of N"""
-    target_network_frequency: int = 1
-    """steps between updates of the target critics"""
-    alpha: float = UsualFloat(0.2)
+    n_step: int = AUTO
+    """steps whose rewards are summed in the critics' target"""
+    alpha: float = AUTO
     """weight of the entropy bonus; with --autotune, its starting value"""
     alpha_decay: float = 1.0
     """without --autotune, alpha falls linearly to this fraction of itself"""
     autotune: bool = True
     """tune alpha towards a target entropy"""
-    target_entropy_scale: float = UsualFloat(1.0)
+    target_entropy_scale: float = AUTO
     """the target entropy is minus this for each action dimension, with actions scaled to [-1, 1]"""
     backup_entropy: bool = True
     """count the entropy bonus in the critics' target"""
+    layer_norm: bool = AUTO
+    """a LayerNorm after each hidden layer of the critics"""
+    norm_rewards: bool = AUTO
+    """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
+    shrink_rewards: bool = AUTO
+    """once a reward passes 1,000, learn from rewards in units of the largest one's power of ten; logs stay raw"""
+    norm_obs: bool = AUTO
+    """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
 
     pb_update_freq: int = 20_000
-    """steps between PAC-Bayes cycles; 0 for none"""
-    pb_trajectories: int = UsualInt(10_000)
+    """steps between PAC-Bayes cycles, each of which waits for the end of an episode; 0 for none"""
+    pb_trajectories: int = AUTO
     """T: counted episodes of a cycle"""
     pb_horizon: int = 75
     """H: steps in each of them"""
@@ -186,282 +161,231 @@ class Args:
     """share of a posterior sample that is mixed into the actor"""
     pb_lambda_decay: float = 0.99
     """factor on that share after each cycle"""
-    pb_init_std: Auto[float] = AUTO
+    pb_init_std: float = 0.003
     """standard deviation of the first prior"""
-    pb_prior: Auto[Literal["actor", "posterior"]] = AUTO
+    pb_prior: Literal["actor", "posterior"] = AUTO
     """centre the prior on the frozen actor, or on the last posterior as the paper does"""
-    pb_rollouts: Auto[Literal["posterior", "actor"]] = AUTO
+    pb_rollouts: Literal["posterior", "actor"] = AUTO
     """play each episode with a new posterior sample, or with the frozen actor as the paper does"""
-    pb_reward_range: Auto[Literal["width", "max"]] = AUTO
+    pb_reward_range: Literal["width", "max"] = AUTO
     """R in Eq. 9: the width of all rewards seen, or the largest training reward as in the paper"""
-    pb_workers: Auto[int] = AUTO
-    """rollout processes: one for each core allowed, at most 8; 0 plays in the training process"""
-    delta: float = 0.05
-    """the chance that a certificate is wrong"""
-    cert_episodes: Auto[int] = AUTO
-    """counted episodes of the final certificate"""
-    reward_min: float | None = None
-    """the lowest reward that a step can give, by the reward's definition"""
-    return_min: float | None = None
-    """the lowest return that a whole episode can have, by the reward's definition"""
-    threshold: float | None = None
-    """the mean return that the final certificate must show; exit code 3 if it does not"""
-
-    from_env_fn: tyro.conf.Suppress[bool] = False
-    """set by `main`: the environment came from the caller's function, and no id rebuilds it"""
-    typed: tyro.conf.Suppress[tuple[str, ...]] = ()
-    """the settings named on the command line, which --resume checks even if they equal a default"""
-
-    _: dataclasses.KW_ONLY
-    eval_frequency: Auto[int] = AUTO
-    """steps between tests of the deterministic policy, whose best is kept; by default never, unless a flag needs it"""
-    eval_episodes: int = 10
-    """episodes in each of those tests, which no certificate counts"""
-    final_policy: Auto[Literal["last", "best"]] = AUTO
-    """which becomes policy.pt: the last, or under --preset fast the best"""
-    stop_when_certified: bool = False
-    """try for a certificate whenever a test looks good enough, and stop at the first to reach --threshold"""
     pb_explore: float = 0.0
     """the share of training episodes that act with one widened draw from the posterior; 0.5 for sparse rewards"""
-    clip_below: float | None = None
-    """certify the mean of max(return, this value), which needs no floor"""
+
+    delta: float = 0.05
+    """the chance that a certificate is wrong"""
+    cert_episodes: int = AUTO
+    """counted episodes of the final certificate"""
     assume_independent: bool = False
     """give a bound although one seed gave two different episodes; the statement says so"""
     one_scenario: bool = False
     """give a verdict although all episodes are the same; the statement says so"""
-    norm_obs: Auto[bool] = AUTO
-    """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
-    shrink_rewards: Auto[bool] = AUTO
-    """once a reward passes 1,000, learn from rewards in units of the largest one's power of ten; logs stay raw"""
-    norm_rewards: Auto[bool] = AUTO
-    """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
-    n_step: int = UsualInt(1)
-    """steps whose rewards are summed in the critics' target"""
-    layer_norm: Auto[bool] = AUTO
-    """a LayerNorm after each hidden layer of the critics"""
+    eval_frequency: int = AUTO
+    """steps between tests of the deterministic policy, whose best is kept; 0 for none"""
+    eval_episodes: int = 10
+    """episodes in each of those tests, which no certificate counts"""
+    final_policy: Literal["last", "best"] = AUTO
+    """which becomes policy.pt"""
+
+    env_kwargs: Data = dataclasses.field(default_factory=dict)
+    """arguments for gym.make, as JSON"""
+    max_episode_steps: int = AUTO
+    """time limit of an episode: the environment's own, or 1,000 if it has none"""
+    total_episodes: int | None = None
+    """stop after this many episodes, if that comes first"""
+
+    exp_name: str = SCRIPT
+    """name of the experiment"""
+    wandb_project_name: str = "pb-sac"
+    """W&B project"""
+    wandb_entity: str | None = None
+    """W&B user or team"""
+    capture_video: bool = False
+    """record some training episodes in the run folder"""
+    log_frequency: int = 100
+    """steps between rows of metrics"""
+    checkpoint_frequency: int = 20_000
+    """steps between checkpoints; each waits for the end of an episode"""
+    threads: int = AUTO
+    """torch threads in the training process: half of the cores allowed, at most 4"""
+    pb_workers: int = AUTO
+    """rollout processes: one for each core allowed, at most 8; 0 plays in the training process"""
+    cuda: bool = True
+    """train networks on a CUDA device if there is one"""
+    device: str = AUTO
+    """or train them on this device of torch's, such as mps"""
+    torch_deterministic: bool = True
+    """ask cuDNN for repeatable results"""
     onednn: bool = False
     """multiply the updates' matrices with oneDNN and not MKL; a little faster on Intel processors with AMX"""
-    default_limit: tyro.conf.Suppress[bool] = False
-    """set by `main`: neither the user nor the environment chose the time limit"""
 
-    def check(self, env: gym.Env) -> None:
-        refuse_multi_discrete(self, env)
-        if isinstance(env.action_space, gym.spaces.Discrete):
-            refuse(f"{self.env_id} has Discrete actions: use pb_sac_discrete.py.")
-        check_sac(self)
-        check_pac_bayes(self)
+    # These three are no flags.
+    from_env_fn: bool = False  # the caller's function builds the environment, and no id does
+    default_limit: bool = False  # neither the user nor the environment chose the time limit
+    typed: tuple[str, ...] = ()  # --resume checks these settings even if they equal a default
 
 
-# Later rows override earlier ones: "all", the preset, and its rows for the task. --preset auto is fast on the tasks
+# In --help, each of these settings opens a group.
+GROUPS = dict(
+    env_id="main", preset="learning", pb_update_freq="cycle", delta="certificate", env_kwargs="environment",
+    exp_name="logging", threads="hardware",
+)  # fmt: skip
+
+# Later rows override earlier ones: "all", the preset, and its row for the task. --preset auto is fast on the tasks
 # that have such a row, which are those where it was measured.
-DEFAULTS: dict[str, dict[str, Any]] = {
+DEFAULTS: dict[str, Data] = {
     "all": dict(
-        total_timesteps=1_000_000, checkpoint_frequency=20_000, log_frequency=100, cert_episodes=1_000,
-        pb_init_std=0.003, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
+        total_timesteps=1_000_000, hidden_size=256, tau=0.005, policy_lr=3e-4, update_frequency=1, n_step=1, alpha=0.2,
+        target_entropy_scale=1.0, layer_norm=False, norm_rewards=False, shrink_rewards=True, final_policy="last",
+        pb_trajectories=10_000, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width", cert_episodes=1_000,
     ),
-    "fast": dict(final_policy="best", eval_frequency=25_000, pb_trajectories=100),
-    "fast box": dict(
+    "fast": dict(
         norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8, policy_updates=1,
-        policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5, cert_episodes=200,
+        policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5, final_policy="best", eval_frequency=25_000,
+        pb_trajectories=100, cert_episodes=200,
     ),
     "fast HumanoidEnv": dict(hidden_size=128, cert_episodes=100),
     "fast Walker2dEnv": {},
     "fast HalfCheetahEnv": dict(n_step=1, update_frequency=4, tau=0.02, target_entropy_scale=1.0),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "paper": dict(
-        pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max", norm_obs=False, shrink_rewards=False,
+        norm_obs=False, shrink_rewards=False, pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max",
     ),
 }  # fmt: skip
 
 
-def main(args: Args, env_fn: "EnvFn | None" = None) -> int:
-    """Train and certify. Returns 0, or 3 if the certificate is withheld or does not reach the threshold."""
-    args, env, make_env, device = set_up(args, env_fn)
-    agent = make_agent(args, env, device)
-    buffer = ReplayBuffer(args.buffer_size, env, device)
-    pac_bayes = PacBayes(args, agent, env, make_env)
-
-    with contextlib.closing(pac_bayes.workers), Run(args, env, agent, buffer, pac_bayes=pac_bayes.state) as run:
-        run.between_episodes = pac_bayes.try_to_stop
-        for reward in collect(
-            run.env, Explorer(agent, buffer, pac_bayes.state), buffer, run
-        ):  # act, and store the step
-            agent.learn(buffer, run)  # SAC's updates
-            pac_bayes.watch(reward, run)
-            if args.pb_update_freq and run.step % args.pb_update_freq == 0:
-                pac_bayes.cycle(run)  # fit the posterior, inject a sample of it, and bound its return
-        return pac_bayes.finish(run)  # save the policy, and certify that file
+# -------------------------------------------------------------------------------------------------------- training loop
 
 
-def make_agent(args: Args, env: gym.Env, device: torch.device) -> "SAC":
-    return SAC(args, GaussianActor(env, args, device), ContinuousCritics(env, args))
+def main(args: Args, env_fn: EnvFn | None = None) -> int:
+    """Algorithm 1. Returns 0, or 3 if the final certificate is withheld or does not reach the threshold."""
+    with exit_codes(), contextlib.ExitStack() as cleanup:
+        args, env, make_env = set_up(args, env_fn, cleanup)
+        agent, buffer = SAC(args, env), ReplayBuffer(args, env)
+        tester = Tester(args, env, make_env, agent.policy, cleanup)
+        pac_bayes, certifier = PacBayes(args, agent.policy), Certifier(args, tester)
+        run = Run(args, env, cleanup, agent, buffer, pac_bayes=pac_bayes, certifier=certifier, seen=tester.seen)
+        policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
+
+        while True:
+            # All but learning happens here, between episodes, from where a run can be resumed exactly.
+            if progress.is_due("cycle", args.pb_update_freq):
+                pac_bayes.cycle(agent, certifier, run)  # fit the posterior, bound its return, and inject a sample
+            if run.test_is_due():
+                returns = tester.evaluate(policy, progress.step)
+                run.keep_if_best(returns)
+                if args.stop_when_certified and certifier.looks_good_enough(returns):
+                    certifier.begin_attempt(run)
+            if run.finished() or (args.stop_when_certified and progress.step in certifier.attempts):
+                certificate = certifier.certify_saved_policy(pac_bayes, run)
+                if run.finished() or certificate["verdict"] == "PASS":
+                    return report(certificate, run)
+                say(f"attempt {certificate['attempt']}: {certificate['verdict']}")
+            run.pause()  # for checkpoints and signals
+
+            # Play one episode, and learn on the way. All of its randomness comes from its number.
+            rng = np.random.default_rng(seed_for(args.seed, "agent", progress.episodes))
+            obs = policy.observe(*reset(training_env, args.seed, "train", progress.episodes))
+            buffer.add(obs, first=True)
+            explorer = Explorer(policy, pac_bayes.std, buffer, rng) if explores(args, progress.episodes) else policy
+            episode, done = Tally(), False
+            while not done and progress.step < args.total_timesteps:
+                action = explorer.explore(obs, rng, uniform=progress.step < args.learning_starts)
+                progress.step += 1
+                next_obs, reward, terminated, truncated, info = training_env.step(policy.to_env(action))
+                obs, reward = policy.observe(next_obs, info), episode.add(reward, info)
+                done = terminated or truncated or len(episode.rewards) == args.max_episode_steps
+                buffer.add(obs, action, reward, terminated)
+                agent.reward_scale.update(reward, done)
+                if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
+                    with onednn_products(args.onednn):
+                        for _ in range(args.gradient_steps):
+                            agent.update(buffer, rng, progress)
+                if progress.step % args.log_frequency == 0:
+                    run.log_losses(agent.losses)
+            tester.seen.note_training(episode.rewards)
+            if done:
+                run.end_episode(episode)
 
 
-# -------------------------------------------------------------------------------------------------- acting and learning
+# ----------------------------------------------------------------------------------------------------- SAC and networks
 
 
-class Batch(NamedTuple):
-    obs: Tensor
-    mask: Tensor
-    action: Tensor
-    reward: Tensor  # (B,)
-    terminated: Tensor  # (B,); a time limit does not count
-    next_obs: Tensor
-    next_mask: Tensor
+class SAC(nn.Module):
+    """Soft Actor-Critic (Haarnoja et al., 2018). A checkpoint holds every attribute that you give it."""
 
-
-class NStepBatch(Batch):
-    """`reward` is the discounted sum over several steps, and `next_obs` is where they end."""
-
-    discount: Tensor  # (B,); gamma to the power of their number
-
-
-def collect(env: gym.Env, agent: Any, buffer: "ReplayBuffer", run: "Run") -> Iterator[float]:
-    """Play training episodes into the buffer until the run is over, and yield each step's reward."""
-    policy = agent.policy
-    run.between_episodes(run)
-    while run.progress() < 1 and not run.stopped:
-        obs, info = env.reset(seed=episode_seed(env, run.args.seed, "train", run.episodes))
-        features, mask = policy.observe(obs, info)
-        buffer.add(features, mask, first=True)
-        episode_return, length, extras, done = 0.0, 0, dict[str, float](), False
-        while not done:
-            action = agent.explore(features, mask, run)
-            run.step += 1
-            obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
-            reward = run.take_in(reward, info, extras)
-            features, mask = policy.observe(obs, {} if terminated else info)  # a terminal state may allow nothing
-            buffer.add(features, mask, action, reward, terminated)
-            episode_return, length, done = episode_return + reward, length + 1, terminated or truncated
-            run.in_episode = not done and run.step < run.args.total_timesteps
-            yield reward
-            if run.step % run.args.log_frequency == 0:
-                run.log_losses(agent.losses)
-            if run.step == run.args.total_timesteps and not done:
-                return
-        run.end_episode(episode_return, length, extras)
-        run.pause()
-
-
-def next_batch(buffer: "ReplayBuffer", net: Any, rng: np.random.Generator, run: "Run") -> Batch:
-    """A batch to learn from. Now and then, the network's statistics first take in the newest observations."""
-    first = next(net.children(), None)
-    if isinstance(first, Normalize) and (not first.count or buffer.written - first.count >= 256):
-        first.update(buffer.observations_since(int(first.count)))
-    args, steps = run.args, getattr(run.args, "n_step", 1)
-    batch = (
-        buffer.sample_sums(args.batch_size, rng, steps, args.gamma)
-        if steps > 1
-        else buffer.sample(args.batch_size, rng)
-    )
-    batch.reward.div_(run.reward_unit)
-    return batch
-
-
-def annealed(rate: float, run: "Run") -> float:
-    """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
-    return rate * max(1 - run.schedule(), 0.02)
-
-
-@dataclasses.dataclass
-class ReturnSpread:
-    """The deviation of the running discounted return, over all steps so far: the unit of --norm-rewards."""
-
-    running: float = 0.0
-    count: int = 0
-    mean: float = 0.0
-    var: float = 0.0
-
-    def update(self, reward: float, gamma: float, in_episode: bool) -> float:
-        value, self.count = gamma * self.running + reward, self.count + 1
-        self.running, shift = value if in_episode else 0.0, value - self.mean
-        self.mean += shift / self.count
-        self.var += (shift * (value - self.mean) - self.var) / self.count
-        return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
-
-
-class SAC:
-    """Soft Actor-Critic (Haarnoja et al., 2018). All that depends on the kind of action is in the actor."""
-
-    def __init__(self, args: Args, policy: Any, critics: nn.Module) -> None:
-        self.args, self.policy, self.critics = args, policy, critics.to(policy.device)
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        self.args, self.policy = args, make_policy(args, env)
+        self.critics = ContinuousCritics(args, env)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = torch.tensor(args.alpha, device=policy.device).log().requires_grad_(args.autotune)
-        self.target_weights: list[Tensor] = list(self.targets.parameters())
-        self.actor_optimizer = Adam(policy.net.parameters(), args.policy_lr)
-        self.critic_optimizer = Adam(self.critics.parameters(), args.q_lr)
-        self.alpha_optimizer = Adam([self.log_alpha], args.q_lr)
-        self.rng, self.spread = np.random.default_rng(seed_for(args.seed, "agent")), ReturnSpread()
-        self.losses: dict[str, Any] = {}  # tensors or numbers; the mean of each is logged as losses/NAME
+        self.log_alpha = nn.Parameter(torch.tensor(args.alpha).log(), requires_grad=args.autotune)
+        self.to(args.device)
+        self.actor_optimizer = adam(self.policy.parameters(), args.policy_lr)
+        self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
+        self.critic_optimizer = adam(self.critics.parameters(), args.q_lr)
+        self.reward_scale, self.updates = RewardScale(args), 0
+        self.losses: dict[str, Tensor | float] = {}  # the mean of each is logged as losses/NAME
 
-    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
-        return self.policy.explore(features, mask, self.rng, run.step < self.args.learning_starts)
-
-    def critic_loss(self, batch: Batch) -> Tensor:
+    def critic_loss(self, batch: "Batch") -> Tensor:
         with torch.no_grad():
-            next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs, batch.next_mask)
+            next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs)
             if self.args.backup_entropy:
                 next_value = next_value - self.log_alpha.exp() * next_log_prob
-            discount = batch.discount if isinstance(batch, NStepBatch) else self.args.gamma
-            target = batch.reward + discount * next_value.masked_fill(batch.terminated, 0)  # (B,)
-        q = self.critics(normalized(self.policy.net, batch.obs), batch.action)  # (critics, B)
+            target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,)
+        q = self.critics(normalized(self.policy, batch.obs), batch.action)  # (critics, B)
+        require_shape(batch.reward.shape, q=q[0], target=target)
         errors = (q - target).square().mean(1)
-        values, losses = q.detach(), errors.detach()
-        self.losses.update(qf1_values=values[0], qf2_values=values[-1], qf1_loss=losses[0], qf2_loss=losses[-1])
-        self.losses.update(qf_loss=losses)
+        self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
         return errors.sum()
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: "Batch") -> Tensor:
         """The actor's loss plus alpha's; each reaches only its own parameters."""
         alpha = self.log_alpha.exp()
-        q, log_prob = self.policy.evaluate(self.critics, batch.obs, batch.mask)
+        q, log_prob = self.policy.evaluate(self.critics, batch.obs)
+        require_shape(batch.reward.shape, q=q, log_prob=log_prob)
         loss = (alpha.detach() * log_prob - q).mean()
-        self.losses.update(actor_loss=loss.detach(), alpha=alpha.detach())
+        self.losses.update(actor_loss=loss, alpha=alpha)
         if not self.args.autotune:
             return loss
-        target_entropy = self.args.target_entropy_scale * self.policy.reference_entropy(batch.mask)
+        target_entropy = -self.args.target_entropy_scale * self.policy.size
         alpha_loss = -alpha * (log_prob.detach() + target_entropy).mean()
-        self.losses.update(alpha_loss=alpha_loss.detach())
+        self.losses.update(alpha_loss=alpha_loss)
         return loss + alpha_loss
 
-    def learn(self, buffer: "ReplayBuffer", run: "Run") -> None:
-        args = self.args
-        if args.norm_rewards:
-            run.reward_unit = self.spread.update(buffer.last_reward(), args.gamma, run.in_episode)
-        if run.step % args.update_frequency == 0 and run.step > args.learning_starts:
-            with onednn_products(args.onednn):
-                self.update(buffer, run)
-
-    def update(self, buffer: "ReplayBuffer", run: "Run") -> None:
+    def update(self, buffer: "ReplayBuffer", rng: np.random.Generator, progress: "Progress") -> None:
         args = self.args
         if args.anneal_lr:
-            self.critic_optimizer.lr = annealed(args.q_lr, run)
+            self.critic_optimizer.param_groups[0]["lr"] = annealed(args.q_lr, progress.schedule())
         if not args.autotune:
-            self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * run.schedule())).log_()
-        batch = next_batch(buffer, self.policy.net, self.rng, run)
-        descend(self.critic_loss(batch), self.critic_optimizer)
-        if run.step // args.update_frequency % args.policy_frequency == 0:
-            optimizers = [self.actor_optimizer, self.alpha_optimizer] if args.autotune else [self.actor_optimizer]
+            self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * progress.schedule())).log_()
+        update_statistics(self.policy, buffer)
+        batch = buffer.sample(args.batch_size, rng)
+
+        self.critic_optimizer.zero_grad()
+        self.critic_loss(batch).backward()
+        self.critic_optimizer.step()
+        self.updates += 1
+
+        if self.updates % args.policy_frequency == 0:
+            self.critics.requires_grad_(False)  # which spares autograd their gradients
             for _ in range(args.policy_updates or args.policy_frequency):
-                descend(self.actor_loss(batch), *optimizers)
-        if run.step % args.target_network_frequency < args.update_frequency:
-            with torch.no_grad():
-                torch._foreach_lerp_(self.target_weights, self.critic_optimizer.weights, args.tau)
+                self.actor_optimizer.zero_grad()
+                self.actor_loss(batch).backward()
+                self.actor_optimizer.step()
+            self.critics.requires_grad_(True)
 
-    def parts(self) -> dict[str, Any]:
-        """All that a checkpoint must hold."""
-        nets = dict(actor=self.policy.net, critics=self.critics, targets=self.targets, log_alpha=self.log_alpha)
-        optimizers = self.actor_optimizer.state + self.critic_optimizer.state + self.alpha_optimizer.state
-        spread = {"spread": vars(self.spread)} if self.args.norm_rewards else {}
-        return nets | dict(optimizers=optimizers, rng=self.rng) | spread
+        if progress.step % args.target_network_frequency < args.update_frequency:
+            move_towards(self.targets, self.critics, args.tau)
 
 
-# ------------------------------------------------------------------------------------------------------------- networks
+def make_policy(args: Args, env: gym.Env) -> "GaussianActor":
+    return GaussianActor(args, env)
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    require_memory(64 * (inputs + hidden + outputs) * hidden, "A network", "lower --hidden-size")
+def mlp(inputs: int, hidden: int, outputs: int, normalize: bool = False) -> nn.Sequential:
     return nn.Sequential(
+        *([Normalize(inputs)] if normalize else []),
         nn.Linear(inputs, hidden),
         nn.ReLU(inplace=True),
         nn.Linear(hidden, hidden),
@@ -470,144 +394,25 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
-class Normalize(nn.Module):
-    """Standardises by running statistics. They are buffers, so they are saved with the policy and stay fixed in use."""
-
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        for name, value in dict(mean=torch.zeros(size), var=torch.ones(size), count=torch.tensor(0)).items():
-            self.register_buffer(name, value)
-
-    def update(self, x: Tensor) -> None:
-        self.count += len(x)
-        share, shift = len(x) / self.count, x.mean(0) - self.mean
-        self.var += share * (x.var(0, correction=0) - self.var + (1 - share) * shift**2)
-        self.mean += share * shift
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
-
-
-def with_normalize(net: nn.Sequential, env: gym.Env, wanted: bool) -> nn.Sequential:
-    return nn.Sequential(Normalize(gym.spaces.flatdim(env.observation_space)), *net) if wanted else net
-
-
-def normalized(net: Any, obs: Tensor) -> Tensor:
-    """Observations as the network's first weights see them. The critics see them so too."""
-    return net[0](obs) if isinstance(net, nn.Sequential) and isinstance(net[0], Normalize) else obs
-
-
-class ContinuousPolicy:
-    """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
-
-    def __init__(self, net: nn.Module, observation_space: gym.Space, action_space: Any, scaling: str = "tanh") -> None:
-        self.net, self.device = net, next(net.parameters()).device
-        self.observation_space, self.action_space = observation_space, action_space
-        self.low, self.high = action_space.low.ravel().astype(float), action_space.high.ravel().astype(float)
-        self.scaling, self.action_mask, self.mask_source = scaling, False, "info"
-        self.mask = np.zeros(0, dtype=bool)  # a Box has no actions to mask
-
-    def observe(self, obs: Any, info: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        return flatten(self.observation_space, obs), self.mask
-
-    def outputs(self, features: np.ndarray) -> np.ndarray:
-        return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
-
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        if math.isnan(action.sum()):
-            raise RunError("the policy has diverged: its action is NaN")
-        scaled = (self.low + (self.high - self.low) * (action + 1) / 2).clip(self.low, self.high)
-        return scaled.astype(self.action_space.dtype).reshape(self.action_space.shape)
-
-    def decide(self, features: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        mean = self.outputs(features)[: len(self.low)]
-        return self.to_env(np.tanh(mean) if self.scaling == "tanh" else mean)
-
-    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
-        """The deterministic action: what is deployed and certified."""
-        return self.decide(*self.observe(obs, info))
-
-
-class GaussianActor(ContinuousPolicy):
-    """SAC's tanh-squashed Gaussian. The network gives the means, then the log standard deviations."""
-
-    def __init__(self, env: gym.Env, args: Args, device: torch.device) -> None:
-        inputs, self.size = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
-        net = with_normalize(mlp(inputs, args.hidden_size, 2 * self.size), env, args.norm_obs)
-        super().__init__(net.to(device), env.observation_space, env.action_space)
-
-    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Reparameterised actions (B, A) and their log-probabilities (B,)."""
-        mean, log_std = outputs.chunk(2, dim=-1)
-        log_std = 3.5 * log_std.tanh() - 1.5  # within [-5, 2]; `explore` repeats this
-        noise = torch.randn_like(mean)
-        raw = torch.addcmul(mean, log_std.exp(), noise)
-        # log(1 - tanh(x)^2) = log 4 - 2 log(e^x + e^-x), which stays finite where tanh saturates
-        log_probs = 2 * torch.logaddexp(raw, -raw) - log_std - noise * noise / 2
-        return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
-
-    def explore(self, features: np.ndarray, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
-        if uniform:
-            return rng.uniform(-1, 1, self.size)
-        mean, log_std = self.quick_outputs(features).reshape(
-            2, -1
-        )  # `sample` for one action, at a fraction of its cost
-        return np.tanh(mean + np.exp(3.5 * np.tanh(log_std) - 1.5) * rng.standard_normal(self.size))
-
-    def quick_outputs(self, features: np.ndarray) -> np.ndarray:
-        """For training's actions. With `Normalize`, torch's cost for each call would be a seventh of a fast run."""
-        if "numpy_net" not in vars(self):
-            wanted = self.device.type == "cpu" and isinstance(next(self.net.children(), None), Normalize)
-            self.numpy_net = in_numpy(self.net) if wanted else None
-        return (self.numpy_net or self.outputs)(features)
-
-    def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
-        action, log_prob = self.sample(self.net(obs))
-        return critics(normalized(self.net, obs), action).amin(0), log_prob
-
-    def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor, mask: Tensor) -> Tensor:
-        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
-        return critics(normalized(self.net, obs), outputs[:, : self.size].tanh()).amin(0)
-
-    def best(self, outputs: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        return np.tanh(outputs[: self.size])
-
-    def reference_entropy(self, mask: Tensor) -> float:
-        return -self.size
-
-
 class Critic(nn.Module):
-    """A Q-network: (B, O) and (B, A) to (B,). The first layer is split, so that the actor's update computes no
-    gradient for the observations. Weights are stored as (inputs, outputs), which spares the transposes."""
+    """A Q-network: observations (B, O) and actions (B, A) to values (B,). Any module that does so can take its place.
 
-    def __init__(self, features: int, actions: int, hidden: int) -> None:
+    It is a tenth faster than nn.Linear on the joined input: the first layer is split, so that the actor's update
+    computes no gradient for the observations, and weights are stored as (inputs, outputs).
+    """
+
+    def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
+        hidden, inputs = args.hidden_size, features + actions
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
 
-        self.w_obs, self.w_action = (weights(size, hidden, fan_in=features + actions) for size in (features, actions))
-        self.b1 = weights(hidden, fan_in=features + actions)
+        self.w_obs, self.w_action = weights(features, hidden, fan_in=inputs), weights(actions, hidden, fan_in=inputs)
+        self.b1 = weights(hidden, fan_in=inputs)
         self.w2, self.b2 = weights(hidden, hidden), weights(hidden)
         self.w3, self.b3 = weights(hidden), weights(1)
-
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action).relu_()
-        x = torch.addmm(self.b2, x, self.w2).relu_()
-        return torch.addmv(self.b3, x, self.w3)
-
-
-class LayerNormCritic(Critic):
-    """With a LayerNorm after each hidden layer, which keeps the values in bounds at a high learning rate."""
-
-    def __init__(self, features: int, actions: int, hidden: int) -> None:
-        super().__init__(features, actions, hidden)
-        self.norm1, self.norm2 = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
+        self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else lambda x: x for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
@@ -618,23 +423,92 @@ class LayerNormCritic(Critic):
 class ContinuousCritics(nn.ModuleList):
     """The twin Q-networks, (2, B). One at a time is faster on a CPU than both in one batched product."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        sizes = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space), args.hidden_size
-        super().__init__((LayerNormCritic if args.layer_norm else Critic)(*sizes) for _ in range(2))
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        super().__init__(Critic(args, flatdim(env.observation_space), flatdim(env.action_space)) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return torch.stack([critic(obs, action) for critic in self])
 
 
-# ------------------------------------------------------------------------- posterior, mixing time and the paper's bound
+class ContinuousPolicy(nn.Module):
+    """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
+
+    scaling = "tanh"  # how certify.py is to make an action of the outputs
+
+    def __init__(self, net: nn.Module, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        assert isinstance(env.action_space, Box)
+        self.net, self.device, self.size = net, args.device, flatdim(env.action_space)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.low, self.high = env.action_space.low.astype(float), env.action_space.high.astype(float)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.net(obs)
+
+    def observe(self, obs: Value, info: Data) -> np.ndarray:
+        return flatten(self.observation_space, obs)
+
+    def outputs(self, obs: np.ndarray) -> np.ndarray:
+        with torch.inference_mode():
+            return self(torch.as_tensor(obs, device=self.device)).numpy(force=True)
+
+    def best(self, outputs: np.ndarray) -> np.ndarray:
+        """The deterministic action: what is deployed and certified."""
+        return np.tanh(outputs[: self.size])
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        if math.isnan(action.sum()):
+            raise RunError("the policy has diverged: its action is NaN")
+        scaled = self.low + (self.high - self.low) * (action.reshape(self.low.shape) + 1) / 2
+        return scaled.clip(self.low, self.high).astype(self.action_space.dtype)
 
 
-def as_vector(net: nn.Module) -> Tensor:
-    return nn.utils.parameters_to_vector(net.parameters()).detach()
+class GaussianActor(ContinuousPolicy):
+    """SAC's tanh-squashed Gaussian. The network gives the means, then the log standard deviations."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        inputs, outputs = flatdim(env.observation_space), 2 * flatdim(env.action_space)
+        super().__init__(mlp(inputs, args.hidden_size, outputs, args.norm_obs), args, env)
+
+    def gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation, for acting and for learning alike."""
+        mean, log_std = outputs.chunk(2, dim=-1)
+        return mean, 3.5 * log_std.tanh() - 1.5  # within [-5, 2]
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Reparameterised actions (B, A) and their log-probabilities (B,)."""
+        mean, log_std = self.gaussian(outputs)
+        noise = torch.randn_like(mean)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2) = log 4 - 2 log(e^x + e^-x), which stays finite where tanh saturates
+        log_probs = 2 * torch.logaddexp(raw, -raw) - log_std - noise * noise / 2
+        return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
+
+    def explore(self, obs: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
+        if uniform:
+            return rng.uniform(-1, 1, self.size)
+        with torch.inference_mode():
+            mean, log_std = self.gaussian(self(torch.as_tensor(obs, device=self.device)).cpu())
+        return np.tanh(mean.numpy() + np.exp(log_std.numpy()) * rng.standard_normal(self.size))
+
+    def evaluate(self, critics: nn.Module, obs: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
+        action, log_prob = self.sample(self(obs))
+        return critics(normalized(self, obs), action).amin(0), log_prob
+
+    def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor) -> Tensor:
+        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
+        return critics(normalized(self, obs), outputs[:, : self.size].tanh()).amin(0)
+
+
+Policy = GaussianActor
+
+
+# -------------------------------------------------------------------------------- the posterior and the PAC-Bayes cycle
 
 
 def as_weights(theta: Tensor, net: nn.Module) -> dict[str, Tensor]:
-    """The inverse of `as_vector`."""
+    """The inverse of `parameters_to_vector`."""
     shapes = {name: weight.shape for name, weight in net.named_parameters()}
     pieces = theta.split([shape.numel() for shape in shapes.values()])
     return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
@@ -645,28 +519,27 @@ def kl_divergence(shift: Tensor, log_scale: Tensor) -> Tensor:
     return ((shift.square() + (2 * log_scale).expm1()) / 2 - log_scale).sum()
 
 
-def fit_posterior(
-    agent: SAC, mean: Tensor, std: Tensor, obs: Tensor, mask: Tensor, generator: torch.Generator, steps: int = 32
-) -> tuple[Tensor, Tensor, float]:
+def fit_posterior(agent: SAC, mean: Tensor, std: Tensor, obs: Tensor) -> tuple[Tensor, Tensor, float]:
     """Minimise E_rho[-Q(s, pi_theta(s))] + beta KL(rho || mu), from the prior mu = N(mean, std^2).
 
     Returns rho's mean and std, and the KL. The fit is in units of the prior's std: on raw weights, Adam's first
     steps alone would cost a KL of hundreds.
     """
-    policy = agent.policy
-    offsets = torch.zeros(2, len(mean), device=mean.device, requires_grad=True)
-    optimizer = Adam([offsets], lr=0, beta1=0.5)
+    policy, steps = agent.policy, 32
+    shift, log_scale = (torch.zeros_like(mean, requires_grad=True) for _ in range(2))
+    optimizer = torch.optim.Adam([shift, log_scale], betas=(0.5, 0.999), fused=True)
     for step in range(steps):
-        optimizer.lr = 0.1 * (1 - step / steps) ** 2  # ends near 0, or jitter would count as KL
-        shift, log_scale = offsets
-        noise = torch.randn(len(mean), generator=generator).to(mean.device)
-        theta = mean + std * (shift + log_scale.exp() * noise)
-        rows = torch.randint(len(obs), (256,), generator=generator)
-        outputs = torch.func.functional_call(policy.net, as_weights(theta, policy.net), (obs[rows],))
-        q = policy.q_of(outputs, agent.critics, obs[rows], mask[rows]).mean()
-        descend(-q + agent.args.pb_beta * kl_divergence(shift, log_scale), optimizer)
-    shift, log_scale = offsets.detach()
-    return mean + std * shift, std * log_scale.exp(), kl_divergence(*offsets.detach().cpu().double()).item()
+        optimizer.param_groups[0]["lr"] = 0.1 * (1 - step / steps) ** 2  # ends near 0, or jitter would count as KL
+        theta = mean + std * (shift + log_scale.exp() * torch.randn_like(mean))
+        rows = torch.randint(len(obs), (256,))
+        outputs = torch.func.functional_call(policy, as_weights(theta, policy), obs[rows])
+        q = policy.q_of(outputs, agent.critics, obs[rows]).mean()
+        optimizer.zero_grad()
+        (-q + agent.args.pb_beta * kl_divergence(shift, log_scale)).backward(inputs=[shift, log_scale])
+        optimizer.step()
+    shift, log_scale = shift.detach(), log_scale.detach()
+    kl = kl_divergence(shift.cpu().double(), log_scale.cpu().double()).item()
+    return mean + std * shift, std * log_scale.exp(), kl
 
 
 def mixing_time(rewards: np.ndarray, lengths: np.ndarray) -> float:
@@ -692,455 +565,286 @@ def uncertainty_term(c_squared: float, mixing_time: float, kl: float, delta: flo
     return math.sqrt(c_squared * mixing_time * (kl + math.log(2 / delta)) / 2)
 
 
-# -------------------------------------------------------------------------------------------------- the PAC-Bayes cycle
-
-
-Episodes = tuple[np.ndarray, np.ndarray]  # the rewards of all episodes end to end, and each episode's length
-
-
-def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> list[float]:
-    """The rewards of one episode."""
-    rewards: list[float] = []
-    obs, info = env.reset(seed=seed)
-    if hasattr(policy, "reset"):
-        policy.reset()
-    try:
-        while len(rewards) < horizon:
-            obs, reward, terminated, truncated, info = env.step(policy(obs, info))
-            rewards.append(finite_reward(reward))
-            if terminated or truncated:
-                break
-    except RunError as error:
-        raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed})") from None
-    return rewards
-
-
-def play_episodes(
-    env: gym.Env, numbers: range, policy: Any, key: tuple, horizon: int, posterior: Sequence[Tensor] = ()
-) -> Episodes:
-    """Episode i depends on (key, i) alone. Given a posterior's mean and std, each episode draws its own weights."""
-    env, policy, episodes = SeedsEverything(env), frozen(policy), []
-    if posterior:
-        theta = as_vector(policy.net)
-        nn.utils.vector_to_parameters(theta, policy.net.parameters())  # the weights are now views of theta
-        policy.outputs = in_numpy(policy.net) or policy.outputs
-    for i in numbers:
-        if posterior:
-            mean, std = posterior
-            noise = torch.randn(len(mean), generator=torch.Generator().manual_seed(seed_for(*key, i, "theta")))
-            torch.addcmul(mean, std, noise, out=theta)
-        episodes.append(play(env, policy, episode_seed(env, *key, i), horizon))
-    return np.concatenate(episodes), np.array([len(episode) for episode in episodes])
-
-
-class Cycle(TypedDict):
-    """A cycle whose posterior is fitted, and whose episodes are still to come. Training changes nothing in here."""
-
-    cycle: int
-    step: int
-    theta: Tensor  # the frozen actor
-    buffers: NotRequired[dict[str, Tensor]]  # and its running statistics
-    mean: Tensor  # the posterior
-    std: Tensor
-    low: float  # the range of rewards in training until then
-    high: float
-    metrics: dict[str, float]
-    fit_steps: int
-
-
-class PacBayesState(TypedDict):
-    """What PB-SAC adds to a checkpoint."""
-
-    cycles: int
-    mean: Tensor  # the last posterior
-    std: Tensor
-    low: float  # the range of rewards in training
-    high: float
-    test_low: float  # and in the test episodes
-    test_high: float
-    pending: list[Cycle]
-    attempts: list[int]  # the steps at which a final certificate was begun
-    certificate: dict[str, Any] | None  # the last of those
-    broken: NotRequired[str]  # how an episode of this run proved its floor false
-
-
 class PacBayes:
-    """What PB-SAC adds to SAC. `sampler` plays all of a cycle's episodes at once in place of `play_episodes`, and
-    `reward_min` is a lowest reward that the environment itself publishes."""
+    """What PB-SAC adds to SAC: a diagonal Gaussian over the actor's weights, and the cycle that renews it."""
 
-    def __init__(
-        self,
-        args: Args,
-        agent: SAC,
-        env: gym.Env,
-        make_env: "EnvFn",
-        sampler: Callable | None = None,
-        reward_min: float | None = None,
-    ) -> None:
-        self.args, self.agent, self.sampler = args, agent, sampler
-        self.horizon, self.overdue = min(args.pb_horizon, args.max_episode_steps), False
-        theta = as_vector(agent.policy.net).cpu()
-        self.state = PacBayesState(
-            cycles=0, mean=theta, std=torch.full_like(theta, args.pb_init_std), low=0.0, high=1.0, test_low=0.0,
-            test_high=1.0, pending=[], attempts=[], certificate=None,
-        )  # fmt: skip
-        self.certifier = Certifier(args, agent.policy, env, make_env, self.state, reward_min)
-        self.workers, self.env = self.certifier.workers, self.certifier.workers.env
+    def __init__(self, args: Args, policy: Policy) -> None:
+        self.args, self.cycles = args, 0
+        self.mean = parameters_to_vector(policy.parameters()).detach()
+        self.std = torch.full_like(self.mean, args.pb_init_std)
 
-    def cycle(self, run: "Run") -> None:
-        """Algorithm 1, lines 13 to 23."""
-        args, state, policy = self.args, self.state, self.agent.policy
-        self.overdue = self.workers.alone and run.in_episode  # the only copy of the environment is in use
-        if self.overdue:
-            return
-        run.check_finite()
-        state["cycles"] = k = state["cycles"] + 1
-        generator = torch.Generator().manual_seed(seed_for(args.seed, "fit", k))
+    def cycle(self, agent: SAC, certifier: "Certifier", run: "Run") -> None:
+        """Algorithm 1, lines 13 to 23. It changes nothing until its episodes are in, so a signal may end it early."""
+        args, policy, tester, k = self.args, agent.policy, certifier.tester, self.cycles + 1
+        horizon, count = min(args.pb_horizon, args.max_episode_steps), args.pb_trajectories
 
         # Freeze the actor, and see which states it visits.
-        theta, buffers = as_vector(policy.net), dict(frozen(policy).net.named_buffers())
-        obs, mask, first = self.visit_states(k)
-        with torch.no_grad():
-            q = policy.q_of(policy.net(obs[first]), self.agent.critics, obs[first], mask[first])
-        q_value = q.mean().item() * run.reward_unit
+        theta = parameters_to_vector(policy.parameters()).detach()
+        obs, first = tester.visit_states(policy, k, horizon)
+        q_value = policy.q_of(policy(obs[first]), agent.critics, obs[first]).mean().item()
 
         # Fit the posterior, starting from the prior.
-        centre = theta if args.pb_prior == "actor" else state["mean"].to(theta)
-        mean, std, kl = fit_posterior(self.agent, centre, state["std"].to(theta), obs, mask, generator)
-        state["mean"], state["std"] = mean.cpu(), std.cpu()
+        torch.manual_seed(seed_for(args.seed, "fit", k))
+        mean, std, kl = fit_posterior(agent, theta if args.pb_prior == "actor" else self.mean, self.std, obs)
+        sample = torch.normal(mean, std)
+
+        # Roll it out, and certify its return. The cycles' deltas add up to at most delta.
+        posterior = (mean.cpu(), std.cpu()) if args.pb_rollouts == "posterior" else ()
+        episodes = tester.test(run, policy, ("cycle", k), pilot_size(count) + count, horizon, posterior)
+        claim = Certificate(subject="posterior" if posterior else "policy", horizon=horizon, gamma=args.gamma, cycle=k)
+        claim.update({"delta": args.delta / (k * (k + 1)), "global_step": run.progress.step})
+        certificate = certifier.certify(claim, episodes, count, run.progress)
 
         # Inject a sample of it into the actor.
         share = args.pb_lambda * args.pb_lambda_decay ** (k - 1)
-        sample = torch.normal(state["mean"], state["std"], generator=generator).to(theta)
-        policy.net.load_state_dict(as_weights(theta.lerp(sample, share), policy.net), strict=False)
+        policy.load_state_dict(as_weights(theta.lerp(sample, share), policy), strict=False)
+        self.mean, self.std, self.cycles, run.progress.last["cycle"] = mean, std, k, run.progress.step
 
-        # Roll it out while training goes on; `log_cycle` then bounds its return.
-        metrics = {"kl_div": kl, "q_value": q_value, "lambda": share, "posterior_std": std.mean().item()}
-        state["pending"].append(Cycle(
-            cycle=k, step=run.step, theta=theta.cpu(), buffers=buffers, mean=state["mean"], std=state["std"],
-            low=state["low"], high=state["high"], metrics=metrics, fit_steps=len(obs),
-        ))  # fmt: skip
-        while len(state["pending"]) > 1 and not run.signal:  # one cycle at a time
-            self.wait_for_cycle(run)
-        self.poll(run)
-
-    def visit_states(self, k: int, count: int = 2_000) -> tuple[Tensor, Tensor, list[int]]:
-        """States and masks from fresh episodes of the frozen actor, and the row at which each episode starts."""
-        env, policy, first = SeedsEverything(self.env), frozen(self.agent.policy), []
-        seen: list[tuple[Any, np.ndarray]] = []
-
-        def watched(obs: Any, info: dict[str, Any]) -> Any:
-            seen.append(policy.observe(obs, info))
-            return policy.decide(*seen[-1])
-
-        with keeping_random_state():
-            while len(seen) < count:
-                first.append(len(seen))
-                play(env, watched, episode_seed(env, self.args.seed, "states", k, len(first)), self.horizon)
-        obs, mask = (torch.as_tensor(np.array(part)).to(self.agent.policy.device) for part in zip(*seen, strict=True))
-        return obs, mask, first
-
-    def roll_out(self, cycle: Cycle) -> None:
-        """Have the workers start on the pilot and the T episodes."""
-        args, policy = self.args, frozen(self.agent.policy)
-        policy.net.load_state_dict(as_weights(cycle["theta"], policy.net) | cycle.get("buffers", {}), strict=False)
-        job = functools.partial(
-            self.sampler or play_episodes,
-            policy=policy,
-            key=(args.seed, "cycle", cycle["cycle"]),
-            horizon=self.horizon,
-            posterior=(cycle["mean"], cycle["std"]) if args.pb_rollouts == "posterior" else (),
-        )
-        episodes = pilot_size(args.pb_trajectories) + args.pb_trajectories
-        self.workers.start(job, episodes, chunks=1 if self.sampler else 100)
-
-    def log_cycle(self, cycle: Cycle, rewards: np.ndarray, lengths: np.ndarray, run: "Run") -> None:
-        """The certificate and the paper's bound, from the same episodes."""
-        args, state, k = self.args, self.state, cycle["cycle"]
-        subject = "posterior" if args.pb_rollouts == "posterior" else "policy"
-        delta = args.delta / (k * (k + 1))  # these add up to at most delta
-        claim = Claim(subject, self.horizon, args.gamma, delta, cycle=k, global_step=cycle["step"])
-        certificate = self.certifier.certify(claim, rewards, lengths, args.pb_trajectories, cycle["low"])
-
-        width = max(cycle["high"], state["test_high"]) - min(cycle["low"], state["test_low"])
-        reward_range = width if args.pb_reward_range == "width" else cycle["high"]
-        counted = lengths[-args.pb_trajectories :]
-        tau = mixing_time(rewards[-counted.sum() :], counted)
-        c2 = c_squared(reward_range, args.gamma, self.horizon, args.pb_trajectories)
-        mean = certificate["mean_return"]
-        gap = uncertainty_term(c2, tau, cycle["metrics"]["kl_div"], args.delta)  # Eq. 9 is mean - gap
-        paper = dict(paper_bound=mean - gap, empirical_return=mean, uncertainty_term=gap, c_squared=c2, mixing_time=tau)
-        paper |= dict(r_max=reward_range, env_steps=cycle["fit_steps"] + len(rewards), **cycle["metrics"])
-        report_cycle(certificate, paper, run)
-
-    def watch(self, reward: float, run: "Run") -> None:
-        """After every step: track the range of rewards, and see to the cycles."""
-        state, declared = self.state, self.args.reward_min
-        if not state["low"] <= reward <= state["high"]:
-            if declared is not None and reward < declared <= state["low"]:
-                run.say(f"warning: step {run.step:,} paid {reward:.5g}, which is below --reward-min.")
-            state["low"], state["high"] = min(state["low"], reward), max(state["high"], reward)
-        if self.overdue:
-            self.cycle(run)
-        elif run.step % self.args.log_frequency == 0 and not self.workers.alone:
-            self.poll(run)
-
-    def poll(self, run: "Run") -> None:
-        """Keep the oldest pending cycle under way, and log it if its episodes have come in."""
-        if self.state["pending"] and not self.workers.tasks:
-            self.roll_out(self.state["pending"][0])
-        if not self.workers.busy() and self.state["pending"]:
-            self.wait_for_cycle(run)
-
-    def wait_for_cycle(self, run: "Run") -> None:
-        """Log the oldest pending cycle, unless a signal comes first."""
-        pending = self.state["pending"]
-        if not self.workers.tasks:
-            self.roll_out(pending[0])
-        if self.workers.busy():
-            why = "; more --pb-workers or fewer --pb-trajectories would help" if len(pending) > 1 else ""
-            run.say(f"waiting for the episodes of cycle {pending[0]['cycle']}{why}")
-        if played := self.workers.gather(lambda: run.signal):
-            self.log_cycle(pending.pop(0), played[0], played[1], run)
-
-    def finish(self, run: "Run") -> int:
-        """Certify the policy that training ends with, and return the exit code."""
-        if not self.certified_at(run.step):
-            run.end_training()
-            self.attempt(run)
-        return publish_final(self.state["certificate"] or {}, run)
-
-    def try_to_stop(self, run: "Run") -> None:
-        """--stop-when-certified. The test that chooses the moment is not among the certificate's episodes."""
-        if self.args.stop_when_certified:
-            fresh = run.tests["step"] == run.step > 0 and run.progress() < 1 and not self.certified_at(run.step)
-            if fresh and (
-                run.step in self.state["attempts"] or looks_good_enough(run.tests["returns"], self.certifier)
-            ):
-                self.attempt(run)
-                say(f"attempt {len(self.state['attempts'])}: {(self.state['certificate'] or {})['verdict']}")
-            run.stopped = (self.state["certificate"] or {}).get("verdict") == "PASS"
-
-    def certified_at(self, step: int) -> bool:
-        return (self.state["certificate"] or {}).get("global_step") == step
-
-    def attempt(self, run: "Run") -> None:
-        """Save the policy and the posterior, and certify the saved file."""
-        state, earlier, net = self.state, self.state["certificate"], self.agent.policy.net
-        if run.step not in state["attempts"]:
-            state["attempts"].append(run.step)
-            run.checkpoint()  # before its first episode is played, so that no resume wins its delta back
-        if earlier and sha256_of(run.dir / "policy.pt") == earlier["policy_sha256"]:
-            set_aside(run.dir, earlier["global_step"])
-        run.save_policy(self.env)
-        mean = state["mean"] if state["cycles"] else as_vector(net).cpu()
-        posterior = dict(mean=as_weights(mean, net), std=as_weights(state["std"], net), cycle=state["cycles"])
-        write_torch(run.dir / "posterior.pt", posterior)
-        while state["pending"] and not run.signal:
-            self.wait_for_cycle(run)
-        state["certificate"] = final = run.leave() if run.signal else self.certify_saved_policy(run)
-        run.checkpoint()
-        write_json(run.dir / "certificate.json", final)
-
-    def certify_saved_policy(self, run: "Run") -> dict[str, Any]:
-        k, delta = len(self.state["attempts"]), self.args.delta
-        share = 1 / (k * (k + 1)) if self.args.stop_when_certified else 1  # the shares add up to at most 1
-        return self.certifier.certify_file(run.dir / "policy.pt", run, share * delta)
-
-    # For programs that call these; nothing in this file does.
-
-    def advance(self, run: "Run", leave: int) -> None:
-        while len(self.state["pending"]) > leave and not run.signal:
-            self.wait_for_cycle(run)
-        self.poll(run)
-
-    def certify(
-        self, rewards: np.ndarray, lengths: np.ndarray, counted: int, low: float, **facts: Any
-    ) -> dict[str, Any]:
-        return facts | self.certifier.certify(Claim.of(facts), rewards, lengths, counted, low)
+        # The paper's bound, from the same episodes.
+        seen, lengths, mean_return = tester.seen, episodes.lengths[-count:], certificate["mean_return"]
+        r_max = seen.highest_reward - seen.lowest_reward if args.pb_reward_range == "width" else seen.highest_trained
+        c2, tau = c_squared(r_max, args.gamma, horizon, count), mixing_time(episodes.rewards[-lengths.sum() :], lengths)
+        gap = uncertainty_term(c2, tau, kl, args.delta)
+        metrics = {
+            "paper_bound": mean_return - gap,  # Eq. 9
+            "empirical_return": mean_return,
+            "uncertainty_term": gap,
+            "c_squared": c2,
+            "mixing_time": tau,
+            "r_max": r_max,
+            "kl_div": kl,
+            "q_value": q_value * agent.reward_scale.unit(),
+            "lambda": share,
+            "posterior_std": std.mean().item(),
+            "env_steps": len(obs) + len(episodes.rewards),
+        }
+        report_cycle(certificate, metrics, run)
 
 
-EXPLORATION_SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
+def explores(args: Args, episode: int) -> bool:
+    """True for the share of episodes that --pb-explore gives: evenly, from the first on."""
+    return math.ceil(args.pb_explore * (episode + 1)) > math.ceil(args.pb_explore * episode)
 
 
 class Explorer:
-    """Stands for the agent in `collect`. Under --pb-explore, some episodes act with one theta from start to end, which
-    keeps to a direction for long enough to find a distant reward. No certificate counts these episodes."""
+    """The actor plus the posterior's noise, for one episode, which so keeps to a direction for long enough to find a
+    distant reward. The noise is scaled by its effect on known states, so it can't collapse while there is no reward."""
 
-    def __init__(self, agent: SAC, buffer: "ReplayBuffer", posterior: "PacBayesState") -> None:
-        self.agent, self.policy, self.losses = agent, agent.policy, agent.losses
-        self.buffer, self.posterior = buffer, posterior
-        self.outputs: Callable[[Any], np.ndarray] | None = None  # of this episode's theta
+    SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
 
-    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
-        if run.args.pb_explore and not run.in_episode:
-            self.outputs, share = None, run.args.pb_explore
-            if math.ceil(share * (run.episodes + 1)) > math.ceil(share * run.episodes):  # evenly, from the first on
-                twin = self.draw(np.random.default_rng(seed_for(run.args.seed, "explore", run.episodes)))
-                self.outputs = in_numpy(twin.net) or twin.outputs
-        if self.outputs is None:
-            return self.agent.explore(features, mask, run)
-        return self.policy.best(self.outputs(features), mask)
-
-    def draw(self, rng: np.random.Generator) -> Any:
-        """The actor plus the posterior's noise, scaled to move its outputs by EXPLORATION_SIZE on known states.
-        The scale does not rest on the critic, so it can't collapse while there is no reward."""
-        twin, obs = frozen(self.policy), self.buffer.observations(128, rng)
-        theta, plain, std = as_vector(twin.net), twin.net(obs), self.posterior["std"]
-        noise = 0.1 * std / std.mean() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
+    def __init__(self, policy: Policy, std: Tensor, buffer: "ReplayBuffer", rng: np.random.Generator) -> None:
+        self.policy = twin = frozen(policy)
+        obs = buffer.observations(rng.integers(min(buffer.written, buffer.size), size=128)).cpu()
+        theta, plain = parameters_to_vector(twin.parameters()), twin(obs)
+        noise = 0.1 * (std / std.mean()).cpu() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
         for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
-            nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
-            noise /= ((twin.net(obs) - plain) / EXPLORATION_SIZE).square().mean().item() ** 0.25 or 1
-        nn.utils.vector_to_parameters(theta + noise, twin.net.parameters())
-        return twin
+            vector_to_parameters(theta + noise, twin.parameters())
+            noise /= ((twin(obs) - plain) / self.SIZE).square().mean().item() ** 0.25 or 1
+        vector_to_parameters(theta + noise, twin.parameters())
+
+    def explore(self, obs: Value, rng: np.random.Generator, uniform: bool) -> Value:
+        return self.policy.best(self.policy.outputs(obs))
 
 
-# --------------------------------------------------------------------------------------------------------- certificates
+# -------------------------------------------------------------------------------------------------------- replay buffer
 
 
-@dataclasses.dataclass
-class Claim:
-    """What a certificate is about, and on what terms. The bound depends on nothing here that its episodes chose."""
-
-    subject: str  # "policy" or "posterior"
-    horizon: int
-    gamma: float
-    delta: float
-    global_step: int | None = None
-    cycle: int | None = None  # a cycle's number, or else
-    attempt: int | None = None  # a final certificate's
-    delta_of_all: float | None = None  # what the attempts share, in a run that tries until it passes
-    threshold: float | None = None
-    policy_sha256: str | None = None
-    floor: float = 0.0
-    floor_source: str = "declared"
-    env_id: str = ""
-    env_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    wrappers: list[str] = dataclasses.field(default_factory=list)
-    from_env_fn: bool = False
-    seed: int | None = None
-    assumptions: list[str] = dataclasses.field(default_factory=list)
-    warnings: list[str] = dataclasses.field(default_factory=list)
-    withheld: str | None = None  # why there can be no bound on the mean
-    in_doubt: bool = False  # nor on the quantile
-
-    @classmethod
-    def of(cls, facts: dict[str, Any]) -> Self:
-        return cls(**{field.name: facts[field.name] for field in dataclasses.fields(cls) if field.name in facts})
+class Batch(NamedTuple):
+    obs: Tensor
+    action: Tensor
+    reward: Tensor  # (B,); the discounted sum over up to --n-step steps
+    discount: Tensor  # (B,); gamma to the power of their number, or 0 at a terminal state. A time limit is none
+    next_obs: Tensor
+    rows: np.ndarray  # (B,); where the transitions are in the buffer's `rows`
 
 
-class Certifier:
-    """Plays test episodes, chooses their floor and certifies them."""
+class ReplayBuffer:
+    """A ring with one row for each observation. A row also holds the action and reward that led to it, so a
+    transition is a row and the one before, and an episode's first row is never drawn."""
 
-    def __init__(
-        self, args: Args, policy: Any, env: gym.Env, make_env: "EnvFn", state: PacBayesState, published: float | None
-    ) -> None:
-        if args.threshold is not None and {args.reward_min, args.return_min, args.clip_below, published} == {None}:
-            refuse(
-                "--threshold needs a floor: give --reward-min (the least a step pays), --return-min or --clip-below."
-            )
-        self.args, self.policy, self.state, self.published_min = args, policy, state, published
-        self.trial = functools.partial(
-            fingerprint, policy=frozen(policy), seed=args.seed, horizon=args.max_episode_steps
-        )
-        self.workers, self.doubts = tried_workers(args, env, make_env, self.trial)
-        if gives_masks(env) and not getattr(args, "action_mask", True):
-            self.doubts.append(IGNORES_MASKS)
-        elif unread := unread_masks(env.reset(seed=0)[1]):
-            self.doubts += [f"info[{unread[0]!r}] forbids nothing"] * hasattr(args, "action_mask")
-        if args.threshold is not None and (fault := not_taken_on(args, self.doubts)):
-            self.workers.close()
-            refuse(f"{fault}.")
+    # These never change, so they go to disk once. A checkpoint holds the whole of any column or attribute that you add.
+    WRITTEN_ONCE = ("obs", "action", "reward", "terminated", "first")
 
-    def floor(self, claim: Claim, lowest_in_pilot: float) -> tuple[float, str]:
-        """The least that an episode can return, and how that is known."""
-        args, whole = self.args, claim.cycle is None  # a limit on returns says nothing about a cycle's short episodes
-        declared = [] if args.reward_min is None else [return_floor(args.reward_min, claim.gamma, claim.horizon)]
-        declared += [args.return_min] if whole and args.return_min is not None else []
-        if whole and args.clip_below is not None:
-            return args.clip_below, "clipped"
-        if declared:
-            return max(declared), "declared"
-        if self.published_min is not None:
-            return return_floor(self.published_min, claim.gamma, claim.horizon), "environment"
-        return min(0.0, 2 * lowest_in_pilot), "clipped"
-
-    def certify(
-        self, claim: Claim, rewards: np.ndarray, lengths: np.ndarray, counted: int, low: float
-    ) -> dict[str, Any]:
-        """The certificate for a pilot and `counted` episodes. `low` is the lowest training reward before them."""
-        args, state = self.args, self.state
-        returns = discounted_returns(rewards, lengths, claim.gamma)
-        claim.floor, claim.floor_source = self.floor(claim, float(returns[:-counted].min()))
-        state["test_low"] = min(low, state["test_low"], float(rewards.min()))
-        state["test_high"] = max(state["test_high"], float(rewards.max()))
-        add_circumstances(claim, self, returns)
-        whole = discounted_returns(rewards, lengths, 1.0)[
-            (lengths < claim.horizon) | (claim.horizon == args.max_episode_steps)
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        features, actions = flatdim(env.observation_space), flatdim(env.action_space)
+        columns = [
+            ("obs", np.float32, (features,)),
+            ("action", np.float32, (actions,)),
+            ("reward", np.float32, ()),
+            ("terminated", bool, ()),
+            ("first", bool, ()),
         ]
-        if args.reward_min is not None and below_floor(np.array(state["test_low"]), min(args.reward_min, 0)):
-            state.setdefault("broken", f"a step paid {state['test_low']:.8g}, below --reward-min")
-        if args.return_min is not None and len(whole) and below_floor(whole, args.return_min):
-            state.setdefault(
-                "broken", f"an episode returned {whole.min():.8g}, below the floor of {args.return_min:.8g}"
-            )
-        if "broken" in state:
-            claim.withheld = claim.withheld or f"{state['broken']}; {TRUE_FLOOR}"
-        if claim.floor_source == "clipped" and (claim.cycle or args.clip_below is None) and returns.min() < claim.floor:
-            fault = f"an episode returned {returns.min():.8g}, below a clip that nobody asked for"
-            claim.withheld = claim.withheld or f"{fault}; give --reward-min, --return-min or --clip-below"
-        return certificate_of(claim, returns[:-counted], returns[-counted:])
+        row = np.dtype(columns, align=True)
+        require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
+        self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
+        self.written = 0  # rows ever added; row n lives at n % size
+        self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
-    def reward_too_low(self) -> bool:
-        return self.args.reward_min is not None and self.state["low"] < min(self.args.reward_min, 0)
+    def add(self, obs: Value, action: Value = 0, reward: float = 0, end: bool = False, first: bool = False) -> None:
+        self.rows[self.written % self.size] = (obs, action, reward, end, first)
+        self.written += 1
 
-    def certify_file(self, path: Path, run: "Run", delta: float) -> dict[str, Any]:
-        """The number to deploy on: the saved file, on new episodes of full length, undiscounted."""
-        args, policy, limit = self.args, frozen(self.policy), self.args.max_episode_steps
-        claim = Claim("policy", limit, 1.0, delta, run.step, attempt=len(self.state["attempts"]))
-        claim.threshold, claim.policy_sha256 = args.threshold, sha256_of(path)
-        claim.delta_of_all = args.delta if args.stop_when_certified else None
-        policy.net.load_state_dict(read_torch(path)["weights"])
-        run.say(f"testing the saved policy on {args.cert_episodes:,} new episodes")
-        job = functools.partial(play_whole, policy=policy, key=(args.seed, "final", claim.attempt), args=args)
-        self.workers.start(job, pilot_size(args.cert_episodes) + args.cert_episodes)
-        rewards, lengths, cut = self.workers.gather(lambda: run.signal, "testing") or run.leave()
-        if cut.any():
-            claim.warnings.append(f"the default limit of {limit:,} steps cut {cut.sum():,} episodes short; {OWN_LIMIT}")
-            claim.withheld = claim.warnings[-1] if args.threshold is not None else None
-        worst, step = run.worst_episode
-        floor, source = self.floor(claim, 0)
-        if source == "declared" and below_floor(np.array(worst), floor) and not self.reward_too_low():
-            episode = f"the episode that ended at step {step:,}"
-            self.state.setdefault("broken", f"{episode} returned {worst:.8g}, below the floor of {floor:.8g}")
-        final = self.certify(claim, rewards, lengths, args.cert_episodes, self.state["low"])
-        run.log(prefixed("final", final_metrics(final)))
-        return final
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """The numbers of random rows that end a transition."""
+        oldest = max(self.written - self.size, 0) + 1  # the row before this one has no predecessor
+        numbers = rng.integers(oldest, self.written, count)
+        redraw = np.flatnonzero(self.rows["first"][numbers % self.size])
+        while len(redraw):
+            numbers[redraw] = rng.integers(oldest, self.written, len(redraw))
+            redraw = redraw[self.rows["first"][numbers[redraw] % self.size]]
+        return numbers
+
+    def sample(self, count: int, rng: np.random.Generator) -> Batch:
+        """Stretches of --n-step steps, or fewer where the episode ends or the newest row is reached."""
+        numbers, gamma = self.draw(count, rng), np.float32(self.args.gamma)
+        index = numbers % self.size
+        old, new = self.rows.take(index - 1), self.rows.take(index)
+        reward, discount = new["reward"], np.full(count, gamma)
+        for _ in range(self.args.n_step - 1):
+            goes_on = (numbers + 1 < self.written) & ~self.rows["first"][(numbers + 1) % self.size]
+            numbers = numbers + goes_on
+            reward = reward + goes_on * discount * self.rows["reward"][numbers % self.size]
+            discount = np.where(goes_on, gamma * discount, discount)
+        last = self.rows.take(numbers % self.size) if self.args.n_step > 1 else new
+        discount[last["terminated"]] = 0
+        columns = old["obs"], new["action"], reward, discount, last["obs"]
+        return Batch._make([*(torch.from_numpy(column.copy()).to(self.args.device) for column in columns), index])
+
+    def observations(self, numbers: np.ndarray) -> Tensor:
+        return torch.as_tensor(self.rows["obs"][numbers % self.size], device=self.args.device)
+
+    def save(self, folder: Path) -> dict[str, Tensor]:
+        """Write the rows that are new, in files of at most 32 MB. Returns the columns that may have changed since."""
+        oldest = self.written - self.size
+        start = max(self.files[-1][1] if self.files else 0, oldest)
+        folder.mkdir(exist_ok=True)
+        while start < self.written:
+            rows = self.rows[start % self.size :][: min(self.written - start, 2**25 // self.rows.itemsize + 1)]
+            write_torch(folder / f"{start}-{start + len(rows)}.pt", {"rows": torch.from_numpy(rows.view(np.uint8))})
+            self.files.append((start, start + len(rows)))
+            start += len(rows)
+        self.files = [span for span in self.files if span[1] > oldest]
+        added = [name for name in self.rows.dtype.names or () if name not in self.WRITTEN_ONCE]
+        return {name: torch.from_numpy(self.rows[name][: self.written].copy()) for name in added}
+
+    def load(self, folder: Path, columns: dict[str, Tensor]) -> None:
+        for start, end in self.files:
+            rows = read_torch(folder / f"{start}-{end}.pt")["rows"].numpy().view(self.rows.dtype)
+            self.rows[start % self.size :][: end - start] = rows
+        for name in set(self.rows.dtype.names or ()) - set(self.WRITTEN_ONCE):
+            self.rows[name][: self.written] = columns[name].numpy()
 
 
-def certificate_of(claim: Claim, pilot: np.ndarray, returns: np.ndarray) -> dict[str, Any]:
-    """Bound the mean and the 5% quantile of the counted returns."""
-    clip = claim.floor if claim.floor_source == "clipped" else -math.inf
-    method, bound = mean_bound(pilot.clip(min=clip), returns.clip(min=clip), claim.floor, claim.delta)
-    withheld, below = claim.withheld, int((returns < clip).sum())
-    if bound is None and not withheld:
-        lowest = min(pilot.min(), returns.min())
-        withheld = f"an episode returned {lowest:.8g}, below the floor of {claim.floor:.8g}; {TRUE_FLOOR}"
-    share = 1 - clopper_pearson(len(returns) - below, len(returns), claim.delta)
-    tail = None if claim.in_doubt else quantile_bound(returns, 0.05, claim.delta)
-    passed = not withheld and bound is not None and claim.threshold is not None and bound >= claim.threshold
-    return in_words(dataclasses.asdict(claim) | {
-        "episodes": len(returns),
-        "pilot_episodes": len(pilot),
-        "method": method,
-        "mean_return": float(returns.mean()),
-        "lower_bound": None if withheld else bound,
-        "withheld": withheld,
-        "clip_below": None if clip == -math.inf else clip,
-        "below_clip": None if clip == -math.inf else {"episodes": below, "upper_bound": share},
-        "quantile": {"level": 0.05, "lower_bound": tail},
-        "verdict": None if claim.threshold is None else "PASS" if passed else "NOT SHOWN",
-    })  # fmt: skip
+# ------------------------------------------------------------------------------------- scales, and helpers of an update
+
+
+class Normalize(nn.Module):
+    """Standardises by running statistics. They are buffers, so they are saved with the policy and stay fixed in use."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def update(self, x: Tensor) -> None:
+        self.count.add_(len(x))
+        share, shift = len(x) / self.count, x.mean(0) - self.mean
+        self.var.add_(share * (x.var(0, correction=0) - self.var + (1 - share) * shift**2))
+        self.mean.add_(share * shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
+
+
+def statistics_of(policy: Policy) -> list[Normalize]:
+    return [layer for layer in policy.net.children() if isinstance(layer, Normalize)]
+
+
+def update_statistics(policy: Policy, buffer: ReplayBuffer) -> None:
+    """Now and then, take in the newest observations."""
+    for layer in statistics_of(policy):
+        if not (count := int(layer.count)) or buffer.written - count >= 256:
+            layer.update(buffer.observations(np.arange(count, buffer.written)))
+
+
+def normalized(policy: Policy, obs: Tensor) -> Tensor:
+    """Observations as the actor's first weights see them. The critics see them so too."""
+    return layers[0](obs) if (layers := statistics_of(policy)) else obs
+
+
+class RewardScale:
+    """The unit in which learning sees rewards: see --norm-rewards and --shrink-rewards."""
+
+    def __init__(self, args: Args) -> None:
+        self.args, self.power_of_ten = args, 1.0
+        self.running, self.count, self.mean, self.var = 0.0, 0, 0.0, 0.0  # of the discounted return, over all steps
+
+    def update(self, reward: float, done: bool) -> None:
+        if abs(reward) > 1_000 and self.args.shrink_rewards:
+            self.power_of_ten = max(self.power_of_ten, 10.0 ** math.floor(math.log10(abs(reward))))
+        if self.args.norm_rewards:
+            value = self.args.gamma * self.running + reward
+            shift = value - self.mean
+            self.running, self.count = 0.0 if done else value, self.count + 1
+            self.mean += shift / self.count
+            self.var += (shift * (value - self.mean) - self.var) / self.count
+
+    def unit(self) -> float:
+        if self.args.norm_rewards:
+            return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
+        return self.power_of_ten
+
+
+def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim.Adam:
+    """The averages of dead units decay into denormals, which are slow: they are flushed, and only during the step."""
+
+    def flush_denormals(on: bool, *_: object) -> None:
+        torch.set_flush_denormal(on)
+
+    optimizer = torch.optim.Adam(weights, lr, eps=eps, fused=True)
+    optimizer.register_step_pre_hook(functools.partial(flush_denormals, True))
+    optimizer.register_step_post_hook(functools.partial(flush_denormals, False))
+    return optimizer
+
+
+def annealed(rate: float, schedule: float) -> float:
+    """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
+    return rate * max(1 - schedule, 0.02)
+
+
+def require_shape(shape: torch.Size, **tensors: Tensor) -> None:
+    """(B,) and (B, 1) would broadcast to (B, B), and the loss would be wrong without a sign."""
+    for name, tensor in tensors.items():
+        if tensor.shape != shape:
+            raise RunError(f"{name} has the shape {tuple(tensor.shape)} in the loss, which needs {tuple(shape)}")
+
+
+@torch.no_grad()
+def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
+    """Polyak averaging."""
+    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), share)
+
+
+@contextlib.contextmanager
+def onednn_products(wanted: bool) -> Iterator[None]:
+    """Allowing bfloat16 makes torch multiply with oneDNN, which stays in float32 unless the processor has AMX."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = matmul.fp32_precision
+    matmul.fp32_precision = "bf16" if wanted else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before  # so a policy acts, and is tested, in plain float32
+
+
+def frozen(policy: Policy) -> Policy:
+    """A copy on the CPU, which training no longer changes."""
+    twin = copy.deepcopy(policy).cpu().requires_grad_(False).eval()
+    twin.device = "cpu"
+    return twin
+
+
+# --------------------------------------------------------------------------------------------------------------- bounds
 
 
 def pilot_size(episodes: int) -> int:
@@ -1157,6 +861,10 @@ def discounted_returns(rewards: np.ndarray, lengths: np.ndarray, gamma: float) -
 def return_floor(reward_min: float, gamma: float, horizon: int) -> float:
     """The least that an episode can return. It may end early, so positive rewards add nothing."""
     return min(0.0, reward_min) * float(np.sum(gamma ** np.arange(horizon)))
+
+
+def below(value: float, floor: float) -> bool:
+    return value < floor - 1e-6 * abs(floor)
 
 
 def clopper_pearson(successes: int, trials: int, delta: float) -> float:
@@ -1189,13 +897,9 @@ def betting_bound(pilot: np.ndarray, returns: np.ndarray, floor: float, delta: f
     return floor + scale * float(candidates[refuted - 1]) if refuted else floor
 
 
-def below_floor(returns: np.ndarray, floor: float) -> bool:
-    return bool(returns.min() < floor - 1e-6 * abs(floor))
-
-
 def mean_bound(pilot: np.ndarray, returns: np.ndarray, floor: float, delta: float) -> tuple[str, float | None]:
     """The method, which the pilot alone chooses, and its bound: None if a return proves the floor false."""
-    withheld = below_floor(pilot, floor) or below_floor(returns, floor)
+    withheld = below(min(pilot.min(), returns.min()), floor)
     pilot, returns = np.maximum(pilot, floor), np.maximum(returns, floor)
     values = np.unique(pilot)
     if len(values) == 2 and values[0] == floor:
@@ -1210,741 +914,158 @@ def quantile_bound(returns: np.ndarray, level: float, delta: float) -> float | N
     return float(np.sort(returns)[rank - 1]) if rank else None
 
 
-# ======================================================================================================================
-# Nothing below is needed to understand or change the algorithm.
-# ======================================================================================================================
+# --------------------------------------------------------------------------------------------------------- certificates
 
 
-# ---------------------------------------------------------------------------------------------- replay storage and Adam
+class Certificate(TypedDict, total=False):
+    """The keys that this file reads. `Certifier.certify` adds where the episodes came from."""
+
+    # The claim, which is fixed before the first episode
+    subject: str  # "policy" or "posterior"
+    horizon: int
+    gamma: float
+    delta: float
+    global_step: int
+    cycle: int  # a cycle's number, or else
+    attempt: int  # a final certificate's
+    delta_of_all: float  # what the attempts share, in a run that tries until it passes
+    threshold: float | None
+    policy_sha256: str | None
+    # The result
+    statement: str
+    verdict: str | None
+    lower_bound: float | None
+    withheld: str | None  # why there is no bound on the mean
+    quantile: dict[str, float | None]
+    mean_return: float
+    episodes: int
+    floor: float
+    floor_source: str
+    below_clip: dict[str, float] | None
+    assumptions: list[str]
+    warnings: list[str]
 
 
-class ReplayBuffer:
-    """A ring with one row for each observation. A row also holds the action and reward that led to it, so a
-    transition is a row and the one before, and an episode's first row is never drawn."""
+class Certifier:
+    """Turns test episodes into certificates, and counts the final ones, each of which spends delta."""
 
-    def __init__(self, size: int, env: gym.Env, device: torch.device) -> None:
-        discrete = isinstance(env.action_space, gym.spaces.Discrete)
-        actions, features = gym.spaces.flatdim(env.action_space), gym.spaces.flatdim(env.observation_space)
-        fields: list[Any] = [
-            ("obs", np.int64) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
-            ("action", np.int64) if discrete else ("action", np.float32, (actions,)),
-            ("reward", np.float32),
-            ("mask", bool, (actions if discrete else 0,)),
-            ("terminated", bool),
-            ("first", bool),
-        ]
-        row = np.dtype(fields, align=True)
-        require_memory(size * row.itemsize, "The replay buffer", "lower --buffer-size")
-        self.rows, self.size, self.device = np.zeros(size, row), size, device
-        self.written = 0  # rows ever added; row n lives at n % size
-        self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
+    def __init__(self, args: Args, tester: "Tester") -> None:
+        self.args, self.tester = args, tester
+        self.attempts: list[int] = []  # the steps at which a final certificate was begun
+        self.certificate: Certificate | None = None  # the last of those
 
-    def add(
-        self, obs: Any, mask: np.ndarray, action: Any = 0, reward: float = 0, done: bool = False, first: bool = False
-    ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, mask, done, first)
-        self.written += 1
+    def floor(self, gamma: float, horizon: int, whole: bool) -> tuple[float, str] | None:
+        """The least that an episode can return, and how that is known. Limits on returns are for `whole` episodes."""
+        args = self.args
+        if whole and args.clip_below is not None:
+            return args.clip_below, "clipped"
+        declared = [] if args.reward_min is None else [return_floor(args.reward_min, gamma, horizon)]
+        if whole and args.return_min is not None:
+            declared.append(args.return_min)
+        return (max(declared), "declared") if declared else None
 
-    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """The numbers of random rows that end a transition."""
-        oldest = max(self.written - self.size, 0) + 1  # the row before this one has no predecessor
-        numbers = rng.integers(oldest, self.written, count)
-        redraw = np.flatnonzero(self.rows["first"][numbers % self.size])
-        while len(redraw):
-            numbers[redraw] = rng.integers(oldest, self.written, len(redraw))
-            redraw = redraw[self.rows["first"][numbers[redraw] % self.size]]
-        return numbers
-
-    def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        index = self.draw(count, rng) % self.size
-        old, new = self.rows.take(index - 1), self.rows.take(index)
-        columns = old["obs"], old["mask"], new["action"], new["reward"], new["terminated"], new["obs"], new["mask"]
-        return Batch(*(torch.as_tensor(column.copy(), device=self.device) for column in columns))
-
-    def sample_sums(self, count: int, rng: np.random.Generator, n: int, gamma: float) -> NStepBatch:
-        """Stretches of n steps, or fewer where the episode ends or the newest row is reached."""
-        numbers = self.draw(count, rng)[:, None] + np.arange(n)  # (B, n)
-        rows, index = self.rows, numbers % self.size
-        within = np.logical_and.accumulate((numbers < self.written) & ~rows["first"][index], axis=1)
-        reward, steps = (rows["reward"][index] * within) @ gamma ** np.arange(n), within.sum(1)
-        old, new, last = index[:, 0] - 1, index[:, 0], (index[:, 0] + steps - 1) % self.size
-        columns = rows["obs"][old], rows["mask"][old], rows["action"][new], reward.astype(np.float32)
-        ends = rows["terminated"][last], rows["obs"][last], rows["mask"][last]
-        batch = NStepBatch(*(torch.as_tensor(column, device=self.device) for column in (*columns, *ends)))
-        batch.discount = torch.as_tensor(gamma**steps, dtype=torch.float32, device=self.device)
-        return batch
-
-    def last_reward(self) -> float:
-        return float(self.rows["reward"][(self.written - 1) % self.size])
-
-    def observations(self, count: int, rng: np.random.Generator) -> Tensor:
-        return torch.as_tensor(self.rows["obs"][rng.integers(min(self.written, self.size), size=count)])
-
-    def observations_since(self, row: int) -> Tensor:
-        return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
-
-    def save(self, folder: Path) -> list[tuple[int, int]]:
-        """Write only the rows that are new, in files of at most 32 MB, and return the spans that are still needed."""
-        oldest = self.written - self.size
-        start = max(self.files[-1][1] if self.files else 0, oldest)
-        folder.mkdir(exist_ok=True)
-        while start < self.written:
-            rows = self.rows[start % self.size :][: min(self.written - start, 2**25 // self.rows.itemsize + 1)]
-            write_torch(folder / f"{start}-{start + len(rows)}.pt", {"rows": torch.from_numpy(rows.view(np.uint8))})
-            self.files.append((start, start + len(rows)))
-            start += len(rows)
-        self.files = [span for span in self.files if span[1] > oldest]
-        return self.files
-
-    def load(self, folder: Path, files: list[tuple[int, int]]) -> None:
-        self.files = files
-        for start, self.written in files:
-            rows = read_torch(folder / f"{start}-{self.written}.pt")["rows"].numpy().view(self.rows.dtype)
-            self.rows[start % self.size :][: self.written - start] = rows
-
-
-class Adam:
-    """torch's fused Adam kernel, called directly: at this size torch.optim's bookkeeping costs more than it does."""
-
-    def __init__(self, weights: Iterable[Tensor], lr: float, beta1: float = 0.9, eps: float = 1e-8) -> None:
-        self.weights, self.lr = list(weights), lr
-        self.options: dict[str, Any] = dict(
-            beta1=beta1, beta2=0.999, eps=eps, weight_decay=0, amsgrad=False, maximize=False
-        )
-        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        self.steps = torch.zeros((), device=self.weights[0].device)
-        self.state = [self.steps, *self.means, *self.squares]
-
-    def step(self, gradients: Iterable[Tensor]) -> None:
-        gradients, steps = [gradient.contiguous() for gradient in gradients], [self.steps.add_(1)] * len(self.weights)
-        torch.set_flush_denormal(True)  # the averages of dead units decay into denormals, which are slow
-        torch._fused_adam_(self.weights, gradients, self.means, self.squares, [], steps, lr=self.lr, **self.options)
-        torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
-
-
-def descend(loss: Tensor, *optimizers: Adam) -> None:
-    """One step down the loss. Autograd computes no gradient but those of the optimizers' weights."""
-    weights = [weight for optimizer in optimizers for weight in optimizer.weights]
-    gradients = iter(torch.autograd.grad(loss, weights, materialize_grads=True))
-    for optimizer in optimizers:
-        optimizer.step(next(gradients) for _ in optimizer.weights)
-
-
-@contextlib.contextmanager
-def onednn_products(wanted: bool) -> Iterator[None]:
-    """Allowing bfloat16 makes torch multiply with oneDNN, which stays in float32 unless the processor has AMX."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "bf16" if wanted else before
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before  # so a policy acts, and is tested, in plain float32
-
-
-def frozen(policy: Any) -> Any:
-    """A copy of a policy on the CPU, which training no longer changes."""
-    twin = copy.copy(policy)
-    vars(twin).pop("numpy_net", None)  # it looks at the original's weights
-    twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
-    return twin
-
-
-def in_numpy(net: nn.Module) -> Callable[[np.ndarray], np.ndarray] | None:
-    """A plain MLP as a function of one input, at a quarter of torch's cost per call. None for any other network.
-
-    The function shares the network's memory, and so follows its training.
-    """
-    kinds = [type(layer) for layer in net.modules()]
-    standard = [x.numpy() for x in net.buffers()] if kinds[1:2] == [Normalize] else None  # mean, var and count
-    del kinds[1 : 2 if standard else 1]
-    if kinds != [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]:
+    def broken_floor(self, progress: "Progress") -> str | None:
+        """How any episode of the whole run has proved a declared floor false."""
+        args, seen, (worst, step) = self.args, self.tester.seen, progress.worst_episode
+        if args.reward_min is not None and below(seen.lowest_reward, min(args.reward_min, 0)):
+            return f"a step paid {seen.lowest_reward:.8g}, below --reward-min"
+        if args.return_min is not None and below(seen.lowest_return, args.return_min):
+            return f"an episode returned {seen.lowest_return:.8g}, below the floor of {args.return_min:.8g}"
+        if args.return_min is not None and below(worst, args.return_min):
+            return f"the training episode that ended at step {step:,} returned {worst:.8g}, below --return-min"
         return None
-    layers = [(layer.weight.detach(), layer.bias) for layer in net.children() if isinstance(layer, nn.Linear)]
-    first, *rest = [(weight.numpy(), 0 if bias is None else bias.detach().numpy()) for weight, bias in layers]
 
-    def outputs(x: np.ndarray) -> np.ndarray:
-        if standard:
-            x = np.minimum(np.maximum((x - standard[0]) / np.sqrt(standard[1] + 1e-8), -10), 10)
-        x = first[0] @ x + first[1]
-        for weight, bias in rest:
-            x = weight @ np.maximum(x, 0) + bias
-        return x
-
-    return outputs
-
-
-# --------------------------------------------------------------------------------------------------------- environments
-
-
-EnvFn = Callable[..., gym.Env]
-
-
-def look_here_first() -> None:
-    """Import the user's modules from the current folder, ahead of any others of the same name."""
-    sys.path[:] = [os.getcwd(), *(path for path in sys.path if path != os.getcwd())]
-
-
-def seed_for(*key: int | str) -> int:
-    """A 63-bit seed from (run seed, purpose, cycle or attempt, episode), so that no two purposes share an episode."""
-    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()) >> 1
-
-
-def episode_seed(env: gym.Env, *key: Any) -> int:
-    """`seed_for`, or 31 bits where the environment takes no more. Those are counted out, or some would coincide."""
-    if "short_seeds" not in vars(env.unwrapped):
-        return seed_for(*key)
-    *series, number = key
-    seed = (seed_for(*series) + (number if isinstance(number, int) else seed_for(number)) * 0x9E3779B1) % 2**29
-    return {"cycle": 1, "final": 2, "certify": 3}.get(key[1], 0) << 29 | seed ^ seed >> 15
-
-
-class SeedsEverything(gym.Wrapper):
-    """Seeds the global generators at each reset. A policy or environment that draws from them then plays episode i
-    alike in any worker, and two workers never draw the same numbers."""
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        random.seed(seed_for(str(seed), "random"))
-        np.random.seed(divmod(seed_for(str(seed), "numpy"), 2**32))
-        torch.default_generator.manual_seed(seed_for(str(seed), "torch"))
-        return super().reset(seed=seed, options=options)
-
-
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """Whatever happens inside takes nothing from the global generators."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-
-
-class MaskInInfo(gym.Wrapper):
-    """Puts what the environment's `action_masks()` says where a policy can see it."""
-
-    def masked(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {"action_mask": self.env.get_wrapper_attr("action_masks")()} | info
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        obs, info = super().reset(seed=seed, options=options)
-        return obs, self.masked(info)
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        obs, reward, terminated, truncated, info = super().step(action)
-        return obs, reward, terminated, truncated, info if terminated else self.masked(info)
-
-
-def has_mask(observation_space: gym.Space) -> bool:
-    return isinstance(observation_space, gym.spaces.Dict) and "action_mask" in observation_space.spaces
-
-
-def check_seeding(env: gym.Env) -> None:
-    """Find out whether the environment takes long seeds. One that hands them to np.random.seed or to C does not."""
-    env.reset(seed=0)
-    try:
-        env.reset(seed=2**63 - 1)
-    except Exception:
-        vars(env.unwrapped)["short_seeds"] = True
-
-
-def adapted(env: gym.Env, masks: bool) -> gym.Env:
-    """A new environment, ready for our seeds and, with `masks`, for our way of reading them."""
-    check_seeding(env)
-    masks &= isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
-    wanted = masks and env.has_wrapper_attr("action_masks") and not has_mask(env.observation_space)
-    return MaskInInfo(env) if wanted else env
-
-
-def registered(name: str) -> dict[str, Any]:
-    """The registry's entries for an id, with or without its version, in a form that another process can use."""
-    specs: dict[str, Any] = {
-        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
-    }
-    for spec in specs.values():
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
-    return specs
-
-
-def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
-    """A function that makes the environment in any process, even if only this one has it registered."""
-    module, _, name = env_id.rpartition(":")
-    if module:
-        look_here_first()
-
-    def import_modules() -> None:
-        if name.startswith("Sepsis/"):
-            with contextlib.redirect_stderr(io.StringIO()):  # it imports the old Gym, which prints a notice
-                importlib.import_module("icu_sepsis")
-            warnings.filterwarnings("ignore", ".*The infos returned by")  # it reuses its lists, and we copy them
-        if module:
-            importlib.import_module(module)
-
-    import_modules()
-    specs = registered(name)
-    if not specs:
-        known = {key.lower(): key for key in sorted([*gym.registry, "Sepsis/ICU-Sepsis-v2"])}
-        nearest = difflib.get_close_matches(name.lower(), known, n=1)
-        hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
-        refuse(f"there is no environment {name!r}. {hint}")
-
-    def make_env(**overrides: Any) -> gym.Env:
-        import_modules()
-        gym.registry.update(specs)
-        if "mujoco" in sys.modules or any("envs.mujoco" in str(spec.entry_point) for spec in specs.values()):
-            mujoco = importlib.import_module("mujoco")  # without a handler, it leaves a MUJOCO_LOG.TXT in this folder
-            mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or warnings.warn)
-        return gym.make(name, **env_kwargs | overrides)
-
-    return make_env
-
-
-def wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
-
-
-def wrapper_names(env: gym.Env) -> list[str]:
-    return [type(layer).__name__ for layer in wrappers(env) if not isinstance(layer, MaskInInfo)]
-
-
-def own_wrappers(names: list[str]) -> list[str]:
-    """Without those of gym.make, which come and go with how the time limit is set."""
-    return [name for name in names if name not in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")]
-
-
-def time_limits(env: gym.Env) -> list[int]:
-    return [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
-
-
-def training_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn, bool]:
-    """The training environment, a function that makes more of it, and whether its time limit is our default."""
-    if env_fn and args.env_kwargs:
-        refuse("env_kwargs would not reach the environment: pass them inside env_fn.")
-    base, given = env_fn or env_factory(args.env_id, args.env_kwargs), args.max_episode_steps and not args.default_limit
-    options = {"max_episode_steps": args.max_episode_steps} if given and not env_fn else {}
-    env = base(**options, **({"render_mode": "rgb_array"} if args.capture_video and not env_fn else {}))
-    limits, masks = time_limits(env), getattr(args, "action_mask", False) is not False
-    if not limits and not given:
-        cure = "--max-episode-steps sets another, and its episodes' true length gives the tightest bound"
-        say(f"note: the environment has no TimeLimit, so it gets 1,000 steps; {cure}.")
-    limit = args.max_episode_steps or min(limits, default=1_000)
-    if limit > min(limits, default=limit):
-        refuse(f"the time limit is to be {limit}, but the environment's own TimeLimit ends episodes at {min(limits)}.")
-
-    def finished(env: gym.Env) -> gym.Env:
-        return adapted(env, masks) if limit in limits else gym.wrappers.TimeLimit(adapted(env, masks), limit)
-
-    def make_env() -> gym.Env:
-        gym.registry.update(specs)  # for an env_fn that makes an id which the calling program registered
-        return finished(base(**options))
-
-    specs = registered(env.unwrapped.spec.id) if env_fn and env.unwrapped.spec else {}
-    return finished(env), make_env, not limits and not given
-
-
-def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
-    """`training_env`, for programs that want `args` filled in with the time limit."""
-    env, make_env, args.default_limit = training_env(args, env_fn)
-    args.max_episode_steps = min(time_limits(env))
-    return env, make_env
-
-
-def another_env(env: gym.Env, make_env: EnvFn) -> gym.Env:
-    other = make_env()
-    if other.unwrapped is env.unwrapped:
-        refuse("env_fn returned the same environment twice: it must build a new one each time.")
-    return other
-
-
-def kind_of(env: gym.Env) -> str:
-    """Which networks and which row of DEFAULTS an environment gets."""
-    if isinstance(env.action_space, gym.spaces.Box):
-        return "box"
-    return "table" if isinstance(env.observation_space, gym.spaces.Discrete) else "vector"
-
-
-def describe_space(space: gym.Space) -> dict[str, Any]:
-    """A space as plain data, for policy.pt."""
-    if isinstance(space, gym.spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, gym.spaces.Box):
-        return {"type": "Box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-    if isinstance(space, gym.spaces.MultiBinary):
-        return {"type": "MultiBinary", "shape": list(space.shape)}
-    if isinstance(space, gym.spaces.Tuple):
-        return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
-    if isinstance(space, gym.spaces.Dict):
-        return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in space.spaces.items()]}
-    cure = "keep only the parts that are numbers, with gymnasium.wrappers.FilterObservation or TransformObservation"
-    refuse(f"the space {space} is not supported: {cure}.")
-
-
-def build_space(description: dict[str, Any]) -> gym.Space:
-    """The inverse of `describe_space`."""
-    if description["type"] == "Discrete":
-        return gym.spaces.Discrete(description["n"], start=description["start"])
-    if description["type"] == "Box":
-        low, high = (np.array(description[side], description["dtype"]) for side in ("low", "high"))
-        return gym.spaces.Box(low, high, dtype=description["dtype"])
-    if description["type"] == "MultiDiscrete":
-        return gym.spaces.MultiDiscrete(description["nvec"], start=description["start"])
-    if description["type"] == "MultiBinary":
-        return gym.spaces.MultiBinary(description["shape"])
-    if description["type"] == "Tuple":
-        return gym.spaces.Tuple([build_space(part) for part in description["spaces"]])
-    return gym.spaces.Dict([(key, build_space(part)) for key, part in description["spaces"]])
-
-
-def flatten(space: gym.Space, obs: Any) -> np.ndarray:
-    """A float32 copy of an observation: the environment may reuse its array."""
-    features = np.array(obs if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs), np.float32)
-    if not np.isfinite(features).all():
-        raise RunError("the environment gave an observation that is NaN or infinite")
-    return features.ravel()
-
-
-def finite_reward(reward: Any) -> float:
-    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    if not math.isfinite(value):
-        raise RunError(f"the environment gave a reward of {value}")
-    return value
-
-
-# --------------------------------------------------------------------------------------------- independence of episodes
-
-
-def as_bytes(value: Any) -> bytes:
-    """An observation or action of any space, in a form that can be compared."""
-    if isinstance(value, dict | tuple):
-        return b"".join(map(as_bytes, value.values() if isinstance(value, dict) else value))
-    with contextlib.suppress(ValueError):
-        if (array := np.asarray(value)).dtype != object:
-            return array.tobytes()
-    return b""
-
-
-class Transcript(gym.Wrapper):
-    """Notes 8 bytes of hash for each answer of the environment and each action, in turn."""
-
-    def note(self, value: Any) -> None:
-        self.text += hashlib.blake2b(as_bytes(value), digest_size=8).digest()
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        self.text, result = bytearray(), super().reset(seed=seed, options=options)
-        self.note(result[0])
-        return result
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        self.note(action)
-        self.note((result := super().step(action))[:4])
-        return result
-
-
-def fingerprint(env: gym.Env, numbers: range, policy: Any, seed: int, horizon: int) -> bytes:
-    """The transcript of a trial episode, as a job for `Workers`."""
-    transcript = Transcript(SeedsEverything(env))
-    play(transcript, policy, episode_seed(env, seed, "trial", numbers.start), horizon)
-    return bytes(transcript.text)
-
-
-def own_generators(env: gym.Env) -> bytes:
-    """The state of the environment's generators. One that `reset` does not seed may show only in rare episodes."""
-    values = [value for layer in [*wrappers(env), env.unwrapped] for value in vars(layer).values()]
-    return pickle.dumps([x for x in values if type(x) in (np.random.Generator, np.random.RandomState, random.Random)])
-
-
-def share_a_world(env: gym.Env, other: gym.Env, trial: Callable[[gym.Env, range], bytes]) -> bool:
-    """Whether resetting `other` changes an episode of `env`, as where both drive one simulator."""
-
-    seeds = iter(range(3))  # a reset before each of the first steps
-
-    class Disturbed(gym.Wrapper):
-        def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-            for seed in itertools.islice(seeds, 1):
-                with keeping_random_state():
-                    other.reset(seed=seed)
-            return super().step(action)
-
-    with keeping_random_state():
-        return trial(Disturbed(env), range(0)) != trial(env, range(0)) == trial(env, range(0))
-
-
-ONE_SCENARIO = "the environment has a single scenario (all episodes were one scenario, whatever their seed)"
-
-
-def check_independence(workers: "Workers", trial: Callable[[gym.Env, range], bytes], *others: gym.Env) -> list[str]:
-    """Play a few seeds twice, then in other copies of the environment. Returns what the certificate has to assume.
-
-    Where episodes do not repeat, each worker might replay the same draws, so all are played in one copy from now on.
-    """
-    env, played = workers.env, list[bytes]()
-    while len(played) < 3 or (len(played) < 20 and sum(map(len, played)) < 16 * 500):  # more seeds, if they are short
-        numbers = range(len(played), len(played) + 1)
-        first, second = ((workers.here(trial, env, numbers), own_generators(env)) for _ in range(2))
-        if first != second:
-            workers.play_alone()
-            entry = len(os.path.commonprefix([first[0], second[0]])) // 8
-            who, cure = "environment", "draw all that is random from self.np_random, and clear all state in reset"
-            if entry % 2 and first[0] != second[0]:
-                who, cure = "policy", "give it a reset() method that clears its state"
-            return [f"episodes are independent (although one seed gave two different episodes, by the {who}: {cure})"]
-        played.append(first[0])
-    with keeping_random_state():
-        check_copies(workers, trial, played, others)
-    if any(workers.ask(cloudpickle.dumps(trial), range(0)) != played[0] for _ in workers.processes):
-        cure = "Draw all that is random in reset, from self.np_random, and pass settings as arguments, not in globals"
-        refuse(f"a worker's environment is not the same as this one. {cure}.")
-    workers.reference = played[0]
-    return [ONE_SCENARIO] if len(set(played)) == 1 else []
-
-
-def check_copies(workers: "Workers", trial: Callable, played: list[bytes], others: Sequence[gym.Env]) -> None:
-    """Two copies may agree by luck on what their constructor draws, so compare as many as a second allows."""
-    deadline = time.monotonic() + 1
-    for count in range(20):
-        try:
-            other = others[count] if count < len(others) else workers.make_env()
-        except Exception:  # a simulator with one licence, or with two
-            return workers.play_alone()
-        if count == 0 and workers.here(lambda env, _: share_a_world(env, other, trial), workers.env):  # noqa: B023
-            workers.spare.append(other)  # closing it could end the simulator
-            return workers.play_alone()
-        number = count % len(played)
-        same = workers.here(trial, other, range(number, number + 1)) == played[number]
-        if count >= len(others):
-            other.close()
-        if not same:
-            cure = "Draw all that is random in reset, from self.np_random, and nothing in the constructor; "
-            cure += "or fix the scenario by the constructor's arguments, or a seed set before it"
-            refuse(f"two copies of the environment gave different episodes for one seed. {cure}.")
-        if time.monotonic() > deadline:
-            return None
-
-
-def doubts_afterwards(workers: "Workers | None", trial: Callable, doubts: list[str], returns: np.ndarray) -> list[str]:
-    """What is left of `check_independence`'s doubts after the episodes, and whether the environment has drifted."""
-    doubts = [doubt for doubt in doubts if doubt != ONE_SCENARIO or returns.min() == returns.max()]
-    if workers and workers.reference:
-        again = [workers.ask(cloudpickle.dumps(trial), range(0)) for _ in workers.processes]
-        if set(again or [workers.here(trial, workers.env)]) != {workers.reference}:
-            doubts.append("episodes are independent (although a seed gave another episode after them than before)")
-    return doubts
-
-
-# ------------------------------------------------------------------------------------------------------ rollout workers
-
-
-PATIENCE = 60.0  # seconds in one call of the environment before that counts as a hang
-
-
-@contextlib.contextmanager
-def watching_for_hangs() -> Iterator[None]:
-    """Name a `step` or `reset` that does not return, and let a signal end the process even while C code hangs."""
-    watched, (ours, theirs) = threading.get_ident(), socket.socketpair()
-    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-
-    def watch() -> None:
-        call, since, told, number = None, 0.0, False, 0
-        while (news := ours.recv(1) if select.select([ours], [], [], 1)[0] else b"") != b"\0":
-            number = news[0] if news and news[0] in (signal.SIGINT, signal.SIGTERM) else number
-            stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[watched]) if frame not in callers]
-            outermost = next((frame for frame in stack[::-1] if frame.f_code.co_name in ("step", "reset")), None)
-            if outermost is None or outermost is not call:
-                call, since, told = outermost, time.monotonic(), False
-            elif (waited := time.monotonic() - since) > (PATIENCE / 4 if number else math.inf if told else PATIENCE):
-                place = f"line {stack[0].f_lineno} of {stack[0].f_code.co_filename}, in process {os.getpid()}"
-                text = f"warning: the environment's {call.f_code.co_name} has hung for {waited:.0f} s at {place}.\n"
-                told = bool(os.write(2, text.encode()))
-                if number:
-                    os._exit(128 + number)
-
-    with ours, theirs, contextlib.ExitStack() as stack:
-        theirs.setblocking(False)
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(theirs.fileno()))
-        (thread := threading.Thread(target=watch, daemon=True)).start()
-        stack.callback(thread.join)
-        stack.callback(theirs.send, b"\0")
-        yield
-
-
-def serve(pipe: Connection, make_env: EnvFn) -> None:
-    """A worker's life: run each job on its own environment, and answer with (error, result)."""
-
-    def end_with_parent() -> None:
-        os.read(0, 1)  # returns when the parent's end closes, even after kill -9
-        os._exit(0)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    os.nice(10)  # training comes first, but a busy machine must not starve the workers
-    torch.set_num_threads(1)
-    with watching_for_hangs(), make_env() as env:
-        while True:
-            job, numbers = pipe.recv()
-            try:
-                pipe.send((None, cloudpickle.loads(job)(env, numbers)))
-            except SystemExit:
-                pipe.send(("the environment called exit() in a worker", None))
-            except Exception as error:
-                pipe.send((str(error) if isinstance(error, RunError) else traceback.format_exc(), None))
-
-
-class Workers:
-    """Processes that play numbered episodes. With none, `env` plays them in this process.
-
-    They are plain subprocesses because multiprocessing would import the caller's program again in each of them.
-    """
-
-    BOOT = """if True:
-        import os, signal, sys
-        from multiprocessing.connection import Connection
-        for number in signal.SIGINT, signal.SIGTERM:
-            signal.signal(number, signal.SIG_IGN)
-        pipe = Connection(int(sys.argv[1]))
-        try:
-            sys.path[:] = pipe.recv()
-            serve, make_env = pipe.recv()
-            serve(pipe, make_env)
-        except (EOFError, ConnectionError):
-            pass
-        except BaseException as error:
-            pipe.send((repr(error), None))
-        os._exit(1)
-    """
-
-    def __init__(self, count: int, make_env: EnvFn, env: gym.Env) -> None:
-        self.env, self.threads = env, futures.ThreadPoolExecutor(max(count, 1))
-        self.processes: list[subprocess.Popen] = []
-        self.idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
-        self.tasks: list[Any] = []
-        self.make_env, self.alone, self.reference = make_env, False, b""  # see `check_independence`
-        self.spare: list[gym.Env] = []  # copies that must stay open until the end
-        try:
-            for _ in range(count):
-                ours, theirs = multiprocessing.Pipe()
-                command = [sys.executable, "-P", "-c", self.BOOT, str(theirs.fileno())]
-                one_thread = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-                with theirs:
-                    process = subprocess.Popen(
-                        command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], env=one_thread
-                    )
-                self.processes.append(process)
-                ours.send(sys.path)
-                ours.send_bytes(cloudpickle.dumps((serve, make_env)))
-                self.idle.put(ours)
-            for _ in range(count):  # each is tried now, and not hours into the run
-                self.ask(cloudpickle.dumps(lambda env, numbers: None), range(0))
-        except BaseException:
-            self.close()
-            raise
-
-    def ask(self, job: bytes, numbers: range) -> Any:
-        pipe = self.idle.get()
-        try:
-            with contextlib.suppress(ConnectionError):  # a worker that has ended may have said why
-                pipe.send((job, numbers))
-            while not pipe.poll(0.2):  # a process that the environment forked could keep a dead worker's end open
-                if any(process.poll() is not None for process in self.processes) and not pipe.poll():
-                    raise EOFError
-            error, result = pipe.recv()
-        except (EOFError, OSError):
-            error = "a rollout worker died (a crash in the environment? If memory ran out, use fewer workers)"
-        finally:
-            self.idle.put(pipe)
-        if error:
-            raise RunError(error)
-        return result
-
-    def here(self, job: Callable[[gym.Env, range], Any], env: gym.Env, numbers: range = range(0)) -> Any:
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # as in a worker, for the same rounding
-        try:
-            with keeping_random_state():
-                return job(env, numbers)
-        finally:
-            torch.set_num_threads(threads)
-
-    def start(self, job: Callable[[gym.Env, range], Any], episodes: int, chunks: int = 100) -> None:
-        size = max(math.ceil(episodes / chunks), min(episodes // 10, 5))
-        spans = [range(episodes)[first : first + size] for first in range(0, episodes, size)]
-        if self.processes:
-            pickled = cloudpickle.dumps(job)
-            self.tasks = [self.threads.submit(self.ask, pickled, span) for span in spans]
-        else:
-            self.tasks = [functools.partial(self.here, job, self.env, span) for span in spans]
-
-    def busy(self) -> bool:
-        if any(process.poll() is not None for process in self.processes):
-            raise RunError("a rollout worker died (a crash in the environment? If memory ran out, use fewer workers)")
-        return bool(self.processes) and not all(task.done() for task in reversed(self.tasks))
-
-    def gather(self, cancelled: Callable[[], Any] = bool, label: str | None = None) -> tuple[np.ndarray, ...] | None:
-        """Wait for the episodes, in the order of their numbers and not as they finish. None if cancelled."""
-        parts = []
-        for task in tqdm(self.tasks, label, leave=False, disable=None if label else True, unit="chunk"):
-            while self.processes and not cancelled() and not futures.wait([task], timeout=0.1).done:
-                pass
-            if cancelled():
-                return None
-            parts.append(task.result() if self.processes else task())
-        self.tasks = []
-        return tuple(np.concatenate(column) for column in zip(*parts, strict=True))
-
-    def play_alone(self) -> None:
-        """End the processes, and leave all episodes to `env`."""
-        while not self.tasks and not self.idle.empty():
-            self.idle.get().close()  # an idle worker then closes its environment
-        for process in self.processes:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0 if self.tasks else 2)
-            process.kill()
-            process.communicate()
-        self.processes, self.alone = [], True
-
-    def close(self) -> None:
-        self.play_alone()
-        self.threads.shutdown(cancel_futures=True)
-        for env in {self.env, *self.spare}:
-            env.close()
-
-
-def tried_workers(args: Args, env: gym.Env, make_env: EnvFn, trial: Callable) -> tuple[Workers, list[str]]:
-    """Workers that have passed the trials, and the doubts that remain. They may have to use the training `env`."""
-    with explained_failures(), contextlib.ExitStack() as stack:
-        try:
-            other, count = another_env(env, make_env), args.pb_workers
-        except Exception:  # a simulator with one licence
-            other, count = env, 0
-        try:
-            workers = Workers(count, make_env, other)
-        except Exception as error:
-            refuse(f"the rollout workers could not start ({error}). --pb-workers 0 runs without them.")
-        stack.callback(workers.close)
-        with watching_for_hangs():
-            doubts = check_independence(workers, trial, *[env] * (other is not env))
-        if workers.alone or other is env:  # its draws go on from training's, and so are new
-            workers.play_alone()
-            workers.env, workers.spare = env, [other]
-            say("note: test episodes are played in the training environment, between its episodes, with no workers.")
-        if args.threshold is None and (fault := not_taken_on(args, doubts)):
-            print(f"warning: this run will give no bound: {fault}.", file=sys.stderr)
-        stack.pop_all()
-    return workers, doubts
-
-
-def play_whole(env: Any, numbers: range, policy: Any, key: tuple, args: Args) -> tuple[np.ndarray, ...]:
-    """`play_episodes` at full length, and which of them a time limit of our own choosing cut short."""
-    limit, ours = args.max_episode_steps, args.default_limit  # one more step, without our TimeLimit, tells
-    rewards, lengths = play_episodes(env.env if ours else env, numbers, policy, key, limit + ours)
-    return np.delete(rewards, lengths.cumsum()[lengths > limit] - 1), lengths.clip(max=limit), lengths > limit
-
-
-# ---------------------------------------------------------------------------------------------- a certificate's wording
+    def certify(self, claim: Certificate, episodes: "Episodes", count: int, progress: "Progress") -> Certificate:
+        """Bound the mean and the 5% quantile of the last `count` returns, or say why that can't be done."""
+        args, seen, delta = self.args, self.tester.seen, claim["delta"]
+        pilot, returns = np.split(discounted_returns(episodes.rewards, episodes.lengths, claim["gamma"]), [-count])
+        known = self.floor(claim["gamma"], claim["horizon"], whole="attempt" in claim)
+        floor, source = known or (min(0.0, 2 * float(pilot.min())), "clipped")  # a floor is never guessed
+        clip = floor if source == "clipped" else -math.inf
+        method, bound = mean_bound(pilot.clip(min=clip), returns.clip(min=clip), floor, delta)
+        clipped = int((returns < clip).sum())
+        share_clipped = 1 - clopper_pearson(count - clipped, count, delta)
+
+        # Whatever speaks against an assumption withholds the bound.
+        faults, notes = list(seen.faults), []
+        if broken := self.broken_floor(progress) or (bound is None and f"an episode returned less than {floor:.8g}"):
+            faults.append(f"{broken}; a floor must come from the reward's definition, not from the returns seen")
+        if clipped and not known:
+            cure = "give --reward-min, or for the final certificate --return-min or --clip-below"
+            faults.append(f"an episode returned {returns.min():.8g}, below a clip that nobody asked for; {cure}")
+        if args.default_limit and "attempt" in claim and (cut := int((~episodes.ended).sum())):
+            notes.append(f"the default limit of 1,000 steps cut {cut:,} episodes short; set --max-episode-steps")
+            faults += notes if args.threshold is not None else []
+        bound, threshold = None if faults else bound, claim.get("threshold")
+        passed = bound is not None and threshold is not None and bound >= threshold
+
+        reason = "as you declared"
+        on_floor = [] if source == "clipped" else [f"no episode can return less than {round_down(floor)} ({reason})"]
+        content = provenance() | {"statement": "", "threshold": None, "policy_sha256": None, **claim} | {
+            "verdict": None if threshold is None else "PASS" if passed else "NOT SHOWN",
+            "lower_bound": bound,
+            "withheld": "; and ".join(faults) or None,
+            "method": method,
+            "quantile": {"level": 0.05, "lower_bound": None if seen.faults else quantile_bound(returns, 0.05, delta)},
+            "mean_return": float(returns.mean()),
+            "episodes": count,
+            "pilot_episodes": len(pilot),
+            "floor": floor,
+            "floor_source": source,
+            "clip_below": floor if source == "clipped" else None,
+            "below_clip": {"episodes": clipped, "upper_bound": share_clipped} if source == "clipped" else None,
+            "assumptions": on_floor + seen.assumptions,
+            "warnings": notes,
+            "wrappers": wrapper_names(self.tester.env),
+            "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            **{name: getattr(args, name) for name in ("env_id", "env_kwargs", "from_env_fn", "seed")},
+        }  # fmt: skip
+        certificate = typing.cast(Certificate, content)
+        certificate["statement"] = in_words(certificate, args)
+        return certificate
+
+    def looks_good_enough(self, returns: np.ndarray) -> bool:
+        """Whether a test's returns clear the threshold by their own error, and by what a bound must give away."""
+        args, k = self.args, len(self.attempts) + 1
+        floor, _ = self.floor(1.0, args.max_episode_steps, whole=True) or (0.0, "")
+        values = np.maximum(returns, floor)
+        unseen = (values.mean() - floor) * math.log(k * (k + 1) / args.delta) / args.cert_episodes
+        return bool(values.mean() - values.std() / math.sqrt(len(values)) - unseen >= args.threshold)
+
+    def begin_attempt(self, run: "Run") -> None:
+        """An attempt is in the checkpoint before its first episode is played, so that no resume wins its delta back."""
+        if run.progress.step not in self.attempts:
+            self.attempts.append(run.progress.step)
+        run.checkpoint()
+
+    def certify_saved_policy(self, pac_bayes: PacBayes, run: "Run") -> Certificate:
+        """The number to deploy on: the saved file, on new episodes of full length, undiscounted."""
+        args, step, path = self.args, run.progress.step, run.dir / "policy.pt"
+        if self.certificate is None or self.certificate["global_step"] != step:
+            self.begin_attempt(run)
+            run.save_policy()
+            save_posterior(run.dir / "posterior.pt", pac_bayes, run.agent.policy)
+            k, limit, count = len(self.attempts), args.max_episode_steps, args.cert_episodes
+            claim = Certificate(subject="policy", horizon=limit, gamma=1.0, delta=args.delta, global_step=step)
+            claim.update({"attempt": k, "threshold": args.threshold, "policy_sha256": sha256_of(path)})
+            if args.stop_when_certified:  # the attempts' shares add up to at most delta
+                claim.update({"delta": args.delta / (k * (k + 1)), "delta_of_all": args.delta})
+            say(f"testing the saved policy on {count:,} new episodes")
+            episodes = self.tester.test(run, read_policy(path), ("final", k), pilot_size(count) + count, limit)
+            self.certificate = self.certify(claim, episodes, count, run.progress)
+            run.log(final_metrics(self.certificate))
+            run.checkpoint()
+        if sha256_of(path) != self.certificate["policy_sha256"]:
+            raise BadInput(f"{path} is missing, or is not the file that was certified: restore it from a copy.")
+        write_json(run.dir / "certificate.json", dict(self.certificate))
+        return self.certificate
+
+
+def save_posterior(path: Path, pac_bayes: PacBayes, policy: Policy) -> None:
+    """Before the first cycle, it is the first prior about the actor."""
+    mean = pac_bayes.mean if pac_bayes.cycles else parameters_to_vector(policy.parameters()).detach()
+    mean_weights, std_weights = (without_prefix(as_weights(theta.cpu(), policy)) for theta in (mean, pac_bayes.std))
+    write_torch(path, {"mean": mean_weights, "std": std_weights, "cycle": pac_bayes.cycles})
 
 
 def round_down(value: float, digits: int = 5) -> str:
@@ -1957,494 +1078,829 @@ def confidence(delta: float) -> str:
     return round_down(float(100 - 100 * decimal.Decimal(repr(delta))), digits) + "%"
 
 
-TRUE_FLOOR = "a floor must come from the reward's definition, not from the returns seen"
-
-
-OWN_LIMIT = "set --max-episode-steps, here or in certify.py"
-
-
-def add_circumstances(claim: Claim, certifier: Certifier, returns: np.ndarray) -> None:
-    """Where the episodes came from, and what is in doubt about them."""
-    args, workers = certifier.args, certifier.workers
-    claim.env_id, claim.env_kwargs, claim.seed = args.env_id, args.env_kwargs, args.seed
-    claim.from_env_fn, claim.wrappers = args.from_env_fn, wrapper_names(workers.env)
-    claim.assumptions += doubts_afterwards(None if claim.cycle else workers, certifier.trial, certifier.doubts, returns)
-    if fault := not_taken_on(args, claim.assumptions):
-        claim.withheld, claim.in_doubt = fault, True
-
-
-IGNORES_MASKS = "the policy may play actions that the environment forbids (as its masks were ignored)"
-
-
-def gives_masks(env: gym.Env) -> bool:
-    info = env.reset(seed=0)[1]
-    in_info = bool(info.keys() & {"action_mask", "admissible_actions"} or unread_masks(info))
-    return in_info or has_mask(env.observation_space) or env.has_wrapper_attr("action_masks")
-
-
-def not_taken_on(args: Args, doubts: list[str]) -> str | None:
-    """The doubts that no flag has taken on, each with its flag."""
-    cures = []
-    for doubt in doubts:
-        if doubt == ONE_SCENARIO:
-            cures += [f"--one-scenario, that {doubt}"] * (args.threshold is not None and not args.one_scenario)
-        elif doubt.startswith("info["):
-            cures += [f"--no-action-mask, that {doubt}"]
-        elif doubt != IGNORES_MASKS and not args.assume_independent:
-            cures += [f"--assume-independent, that {doubt}"]
-    return f"only you can assume, by {'; and by '.join(cures)}" if cures else None
-
-
-def looks_good_enough(returns: list[float], certifier: Certifier) -> bool:
-    """Whether a test's returns clear the threshold by their own error, and by what a bound must give away."""
-    args = certifier.args
-    floor = certifier.floor(Claim("policy", args.max_episode_steps, 1.0, args.delta), 0)[0]
-    values, k = np.maximum(returns, floor), len(certifier.state["attempts"]) + 1
-    unseen = (values.mean() - floor) * math.log(k * (k + 1) / args.delta) / args.cert_episodes
-    return bool(values.mean() - values.std() / math.sqrt(len(values)) - unseen >= args.threshold)
-
-
-def in_words(facts: dict[str, Any]) -> dict[str, Any]:
-    """The whole certificate: these facts, their `statement`, and when and with what it was made."""
+def in_words(c: Certificate, args: Args) -> str:
     who = "a policy drawn from the posterior"
-    if facts["subject"] == "policy":
-        who = f"the actor frozen at step {facts['global_step']:,}" if facts["cycle"] else "this policy"
-    where = facts["env_id"] + (" as your env_fn builds it" if facts["from_env_fn"] else "")
-    where += f" with {json.dumps(facts['env_kwargs'])}" if facts["env_kwargs"] else ""
-    discount = "undiscounted" if facts["gamma"] == 1 else f"discounted by {facts['gamma']}"
-    claim, floor = (
-        f"the average return of {who} on {where} (up to {facts['horizon']:,} steps, {discount})",
-        facts["floor"],
-    )
-    assumptions, more = list(facts["assumptions"]), ""
-    if facts["below_clip"]:
-        share = round_down(-100 * facts["below_clip"]["upper_bound"], 3).removeprefix("-")  # an upper bound rounds up
-        claim += f", clipped as max(return, {floor:.12g}),"
-        more += f"; separately, at most {share}% of episodes return less than {floor:.12g}"
-    else:
-        source = {
-            "declared": "as you declared",
-            "environment": "as the environment's tables show",
-        }[facts["floor_source"]]
-        assumptions.insert(0, f"no episode can return less than {round_down(floor)} ({source})")
-    if facts["delta_of_all"]:
-        more += f"; this is attempt {facts['attempt']} of a run that tries until it passes, "
-        more += f"and all of its attempts hold together with {confidence(facts['delta_of_all'])} confidence"
-    elif (tries := facts["attempt"] or 1) > 1:
-        together = confidence(min(1.0, tries * facts["delta"]))
-        more += f"; this is the run's final certificate number {tries}, "
-        more += f"and all {tries} hold together with {together} confidence"
-    if facts["withheld"]:
-        statement = f"No bound on {claim} is given: {facts['withheld']}."
-    else:
-        assumed = f", assuming that {' and that '.join(assumptions)}" if assumptions else ""
-        bound = round_down(facts["lower_bound"])
-        statement = f"With {confidence(facts['delta'])} confidence, {claim} is at least {bound}{assumed}{more}."
-    kept = {
-        name: value
-        for name, value in facts.items()
-        if name != "in_doubt"
-        if value is not None or name not in ("cycle", "attempt", "delta_of_all")
-    }
-    made = dict(
-        script=SCRIPT, date=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), versions=versions()
-    )
-    return {"format": FORMAT, "statement": statement} | kept | {"assumptions": assumptions} | made
+    if c["subject"] == "policy":
+        who = f"the actor frozen at step {c['global_step']:,}" if "cycle" in c else "this policy"
+    where = args.env_id + (" as your env_fn builds it" if args.from_env_fn else "")
+    where += f" with {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
+    discount = "undiscounted" if c["gamma"] == 1 else f"discounted by {c['gamma']}"
+    what = f"the average return of {who} on {where} (up to {c['horizon']:,} steps, {discount})"
+    what += f", clipped as max(return, {c['floor']:.12g})," if c["below_clip"] else ""
+    if c["lower_bound"] is None:
+        return f"No bound on {what} is given: {c['withheld']}."
+    text = f"With {confidence(c['delta'])} confidence, {what} is at least {round_down(c['lower_bound'])}"
+    if c["assumptions"]:
+        text += f", assuming that {' and that '.join(c['assumptions'])}"
+    if c["below_clip"]:
+        share = round_down(-100 * c["below_clip"]["upper_bound"], 3).removeprefix("-")  # an upper bound rounds up
+        text += f"; separately, at most {share}% of episodes return less than {c['floor']:.12g}"
+    if "delta_of_all" in c:
+        text += f"; this is attempt {c['attempt']} of a run that tries until it passes, "
+        text += f"and all of its attempts hold together with {confidence(c['delta_of_all'])} confidence"
+    elif (tries := c.get("attempt", 1)) > 1:
+        text += f"; this is the run's final certificate number {tries}, "
+        text += f"and all {tries} hold together with {confidence(min(1.0, tries * c['delta']))} confidence"
+    return text + "."
 
 
-def make_certificate(pilot: np.ndarray, returns: np.ndarray, assumptions: list[str], **facts: Any) -> dict[str, Any]:
-    """`certificate_of`, for programs that give a claim's fields by name."""
-    return facts | certificate_of(Claim.of(facts | {"assumptions": assumptions}), pilot, returns)
-
-
-def report_cycle(certificate: dict[str, Any], paper: dict[str, Any], run: "Run") -> None:
-    bound, step, outcome = certificate["lower_bound"], certificate["global_step"], certificate["statement"]
-    ours = dict(lower_bound=bound, quantile=certificate["quantile"]["lower_bound"], delta=certificate["delta"])
-    append_line(run.dir / "certificates.jsonl", certificate)
-    run.log(prefixed("pac_bayes", paper) | prefixed("certificate", ours), step)
-    if bound is not None:
-        outcome = f"certified {round_down(bound)} ({confidence(ours['delta'])}, {certificate['floor_source']} floor)"
+def report_cycle(c: Certificate, metrics: dict[str, float], run: "Run") -> None:
+    ours = {"lower_bound": c["lower_bound"], "quantile": c["quantile"]["lower_bound"], "delta": c["delta"]}
+    run.log(prefixed("pac_bayes", metrics) | prefixed("certificate", ours))
+    append_line(run.dir / "certificates.jsonl", dict(c))
+    outcome = c["statement"]
+    if c["lower_bound"] is not None:
+        outcome = f"certified {round_down(c['lower_bound'])} ({confidence(c['delta'])}, {c['floor_source']} floor)"
     say(
-        f"cycle {certificate['cycle']}, step {step:,}, return over {certificate['horizon']} steps at gamma "
-        f"{certificate['gamma']:g}: mean {paper['empirical_return']:.5g}, "
-        f"paper's bound {round_down(paper['paper_bound'])}, {outcome}"
+        f"cycle {c['cycle']}, step {c['global_step']:,}, return over {c['horizon']} steps at gamma {c['gamma']:g}: "
+        f"mean {c['mean_return']:.5g}, paper's bound {round_down(metrics['paper_bound'])}, {outcome}"
     )
 
 
-def final_metrics(certificate: dict[str, Any]) -> dict[str, Any]:
-    means = {name: certificate[name] for name in ("lower_bound", "mean_return")}
-    return means | {"quantile": certificate["quantile"]["lower_bound"]}
+def final_metrics(c: Certificate) -> Data:
+    tail = c["quantile"]["lower_bound"]
+    return prefixed("final", {"lower_bound": c["lower_bound"], "mean_return": c["mean_return"], "quantile": tail})
 
 
-def report(certificate: dict[str, Any]) -> int:
-    """Print the final certificate, and return the exit code that it earns."""
-    for warning in certificate.get("warnings", ()):
-        print(f"warning: {warning}.", file=sys.stderr)
-    say(f"\n{certificate['statement']}")
-    say(f"The {certificate['episodes']:,} test episodes returned {certificate['mean_return']:,.5g} on average.")
-    if (tail := certificate["quantile"]["lower_bound"]) is not None:
-        sure = confidence(certificate["delta"])
+def report(c: Certificate, run: "Run") -> int:
+    """Upload and print the final certificate, and return the exit code that it earns."""
+    run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", dict(c)) | final_metrics(c))
+    for warning in c.get("warnings", []):
+        warn(warning)
+    say(f"\n{c['statement']}\nThe {c['episodes']:,} test episodes returned {c['mean_return']:,.5g} on average.")
+    if (tail := c["quantile"]["lower_bound"]) is not None:
+        sure = confidence(c["delta"])
         say(f"Separately, with {sure} confidence, at least 95% of such episodes return {round_down(tail)} or more.")
-    if certificate["verdict"]:
-        reach = "reaches" if certificate["verdict"] == "PASS" else "does not reach"
-        clipped = ", for clipped returns," if certificate["floor_source"] == "clipped" else ""
-        say(f"{certificate['verdict']}: the certificate{clipped} {reach} the threshold of {certificate['threshold']}.")
-    return 3 if certificate["verdict"] == "NOT SHOWN" or certificate["lower_bound"] is None else 0
-
-
-def publish_final(final: dict[str, Any], run: "Run") -> int:
-    """Write, upload and print the final certificate, and return the exit code."""
-    if sha256_of(run.dir / "policy.pt") != final["policy_sha256"]:
-        refuse(f"{run.dir / 'policy.pt'} is missing, or is not the file that was certified: restore it from a copy.")
-    write_json(run.dir / "certificate.json", final)
-    run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", final | final_metrics(final)))
-    code = report(final)
+    if c["verdict"]:
+        reach = "reaches" if c["verdict"] == "PASS" else "does not reach"
+        clipped = ", for clipped returns," if c["floor_source"] == "clipped" else ""
+        say(f"{c['verdict']}: the certificate{clipped} {reach} the threshold of {c['threshold']}.")
     say(f"The policy (policy.pt) and its certificate (certificate.json) are in {run.dir}")
-    return code
+    return 3 if c["verdict"] == "NOT SHOWN" or c["lower_bound"] is None else 0
 
 
-# -------------------------------------------------------------------------------------------------- checks and settings
+# -------------------------------------------------------------------------------- test episodes, and their independence
 
 
-class RunError(Exception):
-    """A failure whose message says it all: exit code 1, no traceback."""
+class Episode(NamedTuple):
+    observations: list[Value]
+    rewards: list[float]
+    ended: bool  # by itself, and not by the horizon
 
 
-class Exit(SystemExit):
-    """An exit of ours, as against one that the environment asked for."""
+def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
+    """An episode of the deterministic policy, which depends on the key alone."""
+    (raw_obs, info), done = reset(env, *key), False
+    observations, rewards = list[Value](), list[float]()
+    while not done and len(rewards) < horizon:
+        obs = policy.observe(raw_obs, info)
+        action = policy.to_env(policy.best(policy.outputs(obs)))
+        raw_obs, reward, terminated, truncated, info = env.step(action)
+        observations.append(obs)
+        rewards.append(finite_reward(reward))
+        done = bool(terminated or truncated)
+    return Episode(observations, rewards, done)
 
-    def __init__(self, code: int, message: str = "") -> None:
-        super().__init__(code)
-        self.message = message
-        if message:
-            print(f"error: {message}", file=sys.stderr)
+
+def share_a_world(env: gym.Env, other: gym.Env, policy: Policy, seed: int) -> bool:
+    """Whether resetting `other` changes an episode of `env`, as where both drive one simulator."""
+
+    def first_step(disturbed: bool) -> bytes:
+        obs = policy.observe(*reset(env, seed, "trial", 0))
+        if disturbed:
+            reset(other, seed, "trial", 1)
+        seed_everything(0)
+        return pickle.dumps(env.step(policy.to_env(policy.best(policy.outputs(obs))))[:2])
+
+    return first_step(True) != first_step(False) == first_step(False)
 
 
-def refuse(message: str) -> NoReturn:
-    """Bad input: name the cause and the cure, and leave with exit code 2."""
-    raise Exit(2, message)
+class Episodes(NamedTuple):
+    rewards: np.ndarray  # of all episodes, end to end
+    lengths: np.ndarray
+    ended: np.ndarray
+
+
+def play_episodes(
+    env: gym.Env, numbers: Iterable[int], policy: Policy, key: tuple, horizon: int, posterior: Sequence[Tensor] = ()
+) -> Episodes:
+    """Episode i depends on (key, i) alone. Given a posterior's mean and std, each episode draws its own weights."""
+    policy, rewards, ended = frozen(policy), [], []
+    with one_thread():
+        for i in numbers:
+            if posterior:
+                generator = torch.Generator().manual_seed(seed_for(*key, i, "theta"))
+                vector_to_parameters(torch.normal(posterior[0], posterior[1], generator=generator), policy.parameters())
+            episode = play(env, policy, (*key, i), horizon)
+            rewards.append(np.array(episode.rewards))
+            ended.append(episode.ended)
+    return Episodes(np.concatenate(rewards), np.array([len(each) for each in rewards]), np.array(ended))
+
+
+def play_trial(env: gym.Env, number: int, policy: Policy, args: Args) -> tuple[bytes, tuple[float, ...]]:
+    """A trial episode's observations and rewards, in a form that can be compared."""
+    with one_thread():
+        episode = play(env, policy, (args.seed, "trial", number), args.max_episode_steps)
+    return np.array(episode.observations).tobytes(), tuple(episode.rewards)
 
 
 @contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Exit code 1 and a plain message, for what would end in a traceback that helps nobody, or pass for success."""
+def one_thread() -> Iterator[None]:
+    """For the same rounding in every process."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
     try:
         yield
-    except RunError as error:
-        raise Exit(1, f"{error}.") from None
-    except SystemExit as error:
-        if isinstance(error, Exit) or isinstance(error.code, str):
-            raise
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Exit(1, f"line {place.lineno} of {place.filename} called exit() before the work was done.") from None
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        cure = "lower --buffer-size, --batch-size, --hidden-size or the number of workers or episodes"
-        raise Exit(1, f"out of memory: {cure}. {' '.join(getattr(error, '__notes__', ()))}") from None
+    finally:
+        torch.set_num_threads(threads)
 
 
-class PolicyError(Exit, ValueError):
-    """A policy can't be loaded. Both `except Exception` and `except SystemExit` catch this."""
-
-    def __str__(self) -> str:
-        return self.message
-
-
-@contextlib.contextmanager
-def as_policy_error() -> Iterator[None]:
-    try:
-        yield
-    except Exit as refusal:
-        error = PolicyError(2)
-        error.message = refusal.message
-        raise error from None
+def generators_of(env: gym.Env) -> bytes:
+    """The state of the environment's generators. One that `reset` does not seed may show only in rare episodes."""
+    values = [value for layer in [*wrappers(env), env.unwrapped] for value in vars(layer).values()]
+    return pickle.dumps([x for x in values if type(x) in (np.random.Generator, np.random.RandomState, random.Random)])
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+@dataclasses.dataclass
+class Seen:
+    """What the run's episodes have shown, which holds for all of its later bounds."""
+
+    lowest_reward: float = 0.0  # the paper's range starts as [0, 1]
+    highest_reward: float = 1.0
+    highest_trained: float = 1.0  # in training alone
+    lowest_return: float = math.inf  # of a whole episode, in a test
+    faults: list[str] = dataclasses.field(default_factory=list)  # doubts that withhold every bound
+    assumptions: list[str] = dataclasses.field(default_factory=list)  # and those that the user has taken on
+
+    def note(self, lowest_reward: float, highest_reward: float, whole_returns: Iterable[float] = ()) -> None:
+        self.lowest_reward = min(self.lowest_reward, float(lowest_reward))
+        self.highest_reward = max(self.highest_reward, float(highest_reward))
+        self.lowest_return = float(min([self.lowest_return, *whole_returns]))
+
+    def note_training(self, rewards: list[float]) -> None:
+        self.note(min(rewards), max(rewards))
+        self.highest_trained = max(self.highest_trained, *rewards)
 
 
-def say(text: str) -> None:
-    try:
-        tqdm.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:  # `head` has seen enough, or Ctrl-C ended a `tee`; the run and its exit code still count
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+class Tester:
+    """Plays test episodes, between those of training. A bound needs each to depend on its seed and on nothing else.
 
+    One rule for an environment that speaks against that, in the trials at the start or when episodes are played again
+    after a test: there is no bound, unless a flag takes the doubt on. With --threshold, a start in doubt is refused.
+    """
 
-def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and not (math.isfinite(value) and holds(value)):
-            refuse(f"{flag(name)} must be {wanted}, not {value}.")
+    def __init__(
+        self, args: Args, env: gym.Env, make_env: EnvFn, policy: Policy, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.args, self.env, self.training_env, self.seen = args, env, env, Seen()
+        self.workers: Workers | None = None
+        self.faults, self.assumptions = list[str](), list[str]()  # found by this process; `test` adds them to `seen`
+        self.trial = functools.partial(play_trial, policy=frozen(policy), args=args)
+        count = min(max(500 // len(self.trial(env, 0)[1]), 3), 20)  # more seeds, if episodes are short
+        first, second = ([(self.trial(env, i), generators_of(env)) for i in range(count)] for _ in range(2))
+        self.trials = [episode for episode, _ in first]
+        for _, rewards in self.trials:
+            self.seen.note(min(rewards), max(rewards), [sum(rewards)])
 
+        if first != second:
+            self.doubt_independence("one seed gave two different episodes")
+        elif not self.copies_agree(make_env, frozen(policy), cleanup):
+            cure = "draw all that is random in reset, and pass settings as arguments, not in globals"
+            self.faults.append(f"two copies of the environment gave different episodes for one seed: {cure}")
+        if len(set(self.trials)) == 1:
+            accepted = args.one_scenario or args.threshold is None
+            self.doubt("every seed gave the same episode", "there is only one scenario", "--one-scenario", accepted)
+        if self.faults and args.threshold is not None:
+            raise BadInput(f"there can be no verdict: {'; and '.join(self.faults)}.")
+        if self.faults:
+            warn(f"this run will train, but give no bound: {'; and '.join(self.faults)}")
 
-def require_memory(size: float, what: str, cure: str) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
-        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
-        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
-    if size > memory:
-        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
+    def doubt(self, sign: str, assumption: str, flag: str, accepted: bool) -> None:
+        if accepted:
+            self.assumptions.append(f"{assumption} ({sign})")
+        else:
+            self.faults.append(f"{sign}; give {flag} to assume that {assumption}")
 
+    def doubt_independence(self, sign: str) -> None:
+        """From now on all is played in the training environment, as other copies might replay the same draws."""
+        self.env, self.workers = self.training_env, None
+        self.doubt(sign, "episodes are independent anyway", "--assume-independent", self.args.assume_independent)
 
-def allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def check_sac(args: Args) -> None:
-    counts = "hidden_size batch_size update_frequency policy_frequency policy_updates target_network_frequency"
-    require(args, counts, lambda x: x >= 1, "at least 1")
-    require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
-    require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
-    require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
-    require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
-    require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
-    require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
-    require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
-    require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
-
-
-def check_pac_bayes(args: Args) -> None:
-    require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")
-    require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
-    require(args, "pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
-    require(args, "pb_init_std", lambda x: x > 0, "above 0")
-    require(args, "delta", lambda x: 0 < x < 0.5, "between 0 and 0.5 (0.05 gives 95% confidence)")
-    require(args, "reward_min return_min clip_below threshold", math.isfinite, "a finite number")
-    if args.stop_when_certified and args.threshold is None:
-        refuse("--stop-when-certified needs a --threshold to reach.")
-    if args.clip_below is not None:
-        require(args, "threshold", lambda x: x > (args.clip_below or 0), "above --clip-below, which any policy reaches")
-        if (args.reward_min, args.return_min) != (None, None):
-            refuse("--clip-below takes the place of a floor: give it, or --return-min and --reward-min, and not both.")
-    steps = args.pb_trajectories * min(args.pb_horizon, args.max_episode_steps)
-    require_memory(32 * steps, "A cycle", "lower --pb-trajectories or --pb-horizon")
-    require_memory(64 * args.cert_episodes, "The final certificate", "lower --cert-episodes")
-
-
-def unread_masks(info: dict[str, Any]) -> list[str]:
-    found = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
-    return [] if info.keys() & {"action_mask", "admissible_actions"} else found
-
-
-def check_spaces(env: gym.Env) -> None:
-    describe_space(env.observation_space)
-    space = env.action_space
-    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.Box):
-        refuse(f"the actions {space} are not supported: wrap them to be a Discrete, a MultiDiscrete or a Box.")
-    if isinstance(space, gym.spaces.Box) and not (space.is_bounded() and space.dtype.kind == "f"):
-        cure = "gymnasium.wrappers.TransformAction can offer such a Box, and round its actions"
-        refuse(f"the actions {space} must be floats with finite bounds: {cure}.")
-    (obs, info), cure = env.reset(seed=0), "Correct its observation_space, or what it returns."
-    if unread := unread_masks(info):
-        advice = 'have a wrapper copy it to "admissible_actions" (a list of actions) or "action_mask" (a flag for each)'
-        print(f"warning: info[{unread[0]!r}] is not read. If it limits the actions, {advice}.", file=sys.stderr)
-    space = env.observation_space
-    if not isinstance(space, gym.spaces.Discrete):
+    def copies_agree(self, make_env: EnvFn, policy: Policy, cleanup: contextlib.ExitStack) -> bool:
+        """Compare new copies of the environment with the first, and take them into use if there can be several."""
         try:
-            declared, given = gym.spaces.flatdim(space), flatten(space, obs).size
-        except (IndexError, KeyError, TypeError, ValueError) as error:
-            refuse(f"the environment's observation does not fit {space} ({type(error).__name__}: {error}). {cure}")
-        if declared != given:
-            refuse(f"the environment's observation has {declared:,} features declared, and {given:,} given. {cure}")
+            other = cleanup.enter_context(make_env())
+        except Exception:  # a simulator with one licence
+            return True
+        if other.unwrapped is self.env.unwrapped:
+            raise BadInput("env_fn returned the same environment twice: it must build a new one each time.")
+        if share_a_world(self.env, other, policy, self.args.seed):
+            return True
+        if [self.trial(other, i) for i in range(len(self.trials))] != self.trials:
+            return False
+        # One copy may agree by luck on what its constructor draws.
+        for i in range(9):
+            try:
+                another = make_env()
+            except Exception:  # a simulator with two licences
+                return True
+            with another:
+                if self.trial(another, i % len(self.trials)) != self.trials[i % len(self.trials)]:
+                    return False
+        if self.args.assume_independent:
+            return True
+        self.env, count = other, self.args.pb_workers
+        try:
+            self.workers = Workers(self.args, other, make_env, cleanup) if count else None
+            return not self.workers or set(self.workers.map(self.trial, [0] * count)) == {self.trials[0]}
+        except Exception as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise BadInput(f"the workers could not start ({cause}). --pb-workers 0 runs without them.") from None
+
+    def noted(self, episodes: Episodes, horizon: int) -> Episodes:
+        whole = episodes.ended | (horizon == self.args.max_episode_steps)
+        returns = discounted_returns(episodes.rewards, episodes.lengths, 1.0)
+        self.seen.note(episodes.rewards.min(), episodes.rewards.max(), returns[whole].tolist())
+        return episodes
+
+    def evaluate(self, policy: Policy, step: int) -> np.ndarray:
+        """The returns of a test that may choose the policy or the moment, and so is never counted."""
+        args, limit = self.args, self.args.max_episode_steps
+        episodes = play_episodes(self.env, range(args.eval_episodes), policy, (args.seed, "eval", step), limit)
+        return discounted_returns(*self.noted(episodes, limit)[:2], 1.0)
+
+    def visit_states(self, policy: Policy, k: int, horizon: int, count: int = 2_000) -> tuple[Tensor, ...]:
+        """States from fresh episodes of the actor, and the row at which each episode starts."""
+        policy, observations, first = frozen(policy), list[Value](), list[int]()
+        while len(observations) < count:
+            episode = play(self.env, policy, (self.args.seed, "states", k, len(first)), horizon)
+            self.seen.note(min(episode.rewards), max(episode.rewards), [sum(episode.rewards)] if episode.ended else [])
+            first.append(len(observations))
+            observations += episode.observations
+        return tuple(torch.as_tensor(np.array(x), device=self.args.device) for x in (observations, first))
+
+    def test(
+        self, run: "Run", policy: Policy, key: tuple, count: int, horizon: int, posterior: Sequence[Tensor] = ()
+    ) -> Episodes:
+        """The episodes of a certificate, in the order of their numbers and not as they finish."""
+        options: Data = dict(policy=frozen(policy), key=(self.args.seed, *key), horizon=horizon, posterior=posterior)
+        job: Callable[..., Episodes] = functools.partial(play_episodes, **options)
+        parts = []
+        if self.workers:
+            shares = np.array_split(np.arange(count), min(self.args.pb_workers, count))
+            parts = self.workers.map(job, [share.tolist() for share in shares], run.stop_if_signalled)
+        else:
+            for start in tqdm(range(0, count, 20), "testing", leave=False, disable=None, unit_scale=20, delay=2):
+                run.stop_if_signalled()
+                parts.append(job(self.env, range(start, min(start + 20, count))))
+        episodes = self.noted(Episodes(*map(np.concatenate, zip(*parts, strict=True))), horizon)
+
+        # Play some of them again in the training environment, and a trial: that shows a drift or a disturbed copy.
+        picks, rewards = np.linspace(0, count - 1, 10, dtype=int), np.split(episodes.rewards, episodes.lengths.cumsum())
+        if not self.faults and not any(text.startswith("episodes are") for text in self.assumptions):
+            again = self.noted(job(self.training_env, picks.tolist()), horizon)
+            repeats = np.array_equal(again.rewards, np.concatenate([rewards[i] for i in picks]))
+            if not repeats or {self.trial(env, 0) for env in (self.env, self.training_env)} != {self.trials[0]}:
+                self.doubt_independence("a seed gave another episode after a test than before")
+        self.seen.faults = list(dict.fromkeys(self.seen.faults + self.faults))
+        self.seen.assumptions = list(dict.fromkeys(self.seen.assumptions + self.assumptions))
+        return episodes
 
 
-def refuse_multi_discrete(args: Args, env: gym.Env) -> None:
-    if isinstance(env.action_space, gym.spaces.MultiDiscrete):
-        refuse(f"{args.env_id} has MultiDiscrete actions, which are not supported here: use ppo_baseline.py.")
+class Workers:
+    """Processes that run each job in a new copy of the environment. Loky's don't import the caller's program again."""
+
+    def __init__(self, args: Args, env: gym.Env, make_env: EnvFn, cleanup: contextlib.ExitStack) -> None:
+        # The calling program may have registered the environment, and defined its class.
+        ids = {args.env_id, env.unwrapped.spec.id if env.unwrapped.spec else ""}
+        specs: Data = {name: copy.copy(spec) for name, spec in gym.registry.items() if name in ids}
+        for spec in specs.values():
+            if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
+                spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
+        self.specs, self.make_env = specs, make_env
+        self.pool = loky.ProcessPoolExecutor(args.pb_workers, env={"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"})
+        cleanup.callback(self.pool.shutdown, kill_workers=True)
+
+    def map(self, job: Callable, shares: list, while_waiting: Callable[[], None] = lambda: None) -> list:
+        tasks = [self.pool.submit(work, os.getpid(), self.specs, self.make_env, job, share) for share in shares]
+        processes = [child for child in multiprocessing.active_children() if child.name.startswith("Loky")]
+        while futures.wait(tasks, timeout=0.1).not_done and not any(process.exitcode for process in processes):
+            while_waiting()
+        if any(not task.done() or isinstance(task.exception(), futures.BrokenExecutor) for task in tasks):
+            raise RunError("a rollout worker died (a crash in the environment? If memory ran out, use fewer workers)")
+        for error in filter(None, (task.exception() for task in tasks)):
+            raise RunError(str(error) if isinstance(error, RunError) else str(error.__cause__).strip('\n"'))
+        return [task.result() for task in tasks]
 
 
-def has_large_features(args: Args, env: gym.Env) -> bool:
-    """Whether a feature averages over 1,000 in a trial. Without --norm-obs, it would drown out the others."""
-    policy, sizes = frozen(make_agent(args, env, torch.device("cpu")).policy), []
+def work(parent: int, specs: Data, make_env: EnvFn, job: Callable, share: object) -> object:
+    """A worker's job. It leaves signals to the training process, and ends with it even after kill -9."""
 
-    def watched(obs: Any, info: dict[str, Any]) -> Any:
-        sizes.append(abs(flatten(env.observation_space, obs)))
-        return policy(obs, info)
+    def end_with_parent() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(1)
 
-    with watching_for_hangs():
-        play(env, watched, episode_seed(env, args.seed, "trial", 0), 100)
-    return bool(np.mean(sizes, axis=0, dtype=float).max() > 1_000)
+    if signal.signal(signal.SIGTERM, signal.SIG_IGN) != signal.SIG_IGN:  # its first job
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        threading.Thread(target=end_with_parent, daemon=True).start()
+    gym.registry.update(specs)
+    with watching_for_hangs([]), contextlib.closing(make_env()) as env:
+        return job(env, share)
 
 
-def check_video(env: gym.Env) -> None:
+# --------------------------------------------------------------------------------------------------------- environments
+
+
+def seed_for(*key: int | str) -> int:
+    """A 63-bit seed from (run seed, purpose, cycle or attempt, episode), so that no two purposes share an episode."""
+    return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()) >> 1
+
+
+def seed_everything(seed: int) -> None:
+    """Whatever draws from the global generators then plays an episode alike in any process, and after a resume."""
+    random.seed(seed + 1)
+    np.random.seed(divmod(seed, 2**32))
+    torch.default_generator.manual_seed(seed)
+
+
+def reset(env: gym.Env, *key: Value) -> tuple[Value, Data]:
+    """Start the episode that the key names: (run seed, purpose, ..., number)."""
+    seed_everything(seed := seed_for(*key))
+    if "short_seeds" in vars(env.unwrapped):  # 31 bits, which are counted out, or some would coincide
+        seed = (seed_for(*key[:-1]) + key[-1] * 0x9E3779B1) % 2**29
+        seed = {"cycle": 1, "final": 2}.get(key[1], 0) << 29 | seed ^ seed >> 15
+    return env.reset(seed=seed)
+
+
+def flatten(space: gym.Space, obs: Value) -> np.ndarray:
+    """A float32 copy of an observation: the environment may reuse its array."""
+    features = np.array(obs if isinstance(space, Box) else gym.spaces.flatten(space, obs), np.float32)
+    if not np.isfinite(features).all():
+        raise RunError("the environment gave an observation that is NaN or infinite")
+    return features.ravel()
+
+
+def finite_reward(reward: Value) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(value := float(reward.item() if isinstance(reward, np.ndarray) else reward)):
+            return value
+    raise RunError(f"the environment gave a reward of {reward}, which is not one finite number")
+
+
+STANDARD_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # those of gym.make
+
+
+def wrappers(env: gym.Env) -> list[gym.Wrapper]:
+    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
+def wrapper_names(env: gym.Env) -> list[str]:
+    return [type(layer).__name__ for layer in wrappers(env)]
+
+
+def time_limit(env: gym.Env) -> int | None:
+    limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min(limits, default=None)
+
+
+def make_by_id(env_id: str, **options: Value) -> gym.Env:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])  # the user's modules come ahead of any namesakes
+        importlib.import_module(module)
+    specs = [spec for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])]
+    if not specs:
+        known = {key.lower(): key for key in [*gym.registry]}
+        nearest = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
+        raise BadInput(f"there is no environment {name!r}. {hint}")
+    if "mujoco" in sys.modules or "envs.mujoco" in str(specs[0].entry_point):
+        mujoco = importlib.import_module("mujoco")  # without a handler, it leaves a MUJOCO_LOG.TXT in this folder
+        mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or warnings.warn)
+    return gym.make(name, **options)
+
+
+def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
+    """A new copy of the environment, ready for our seeds."""
+    if args.max_episode_steps and not args.default_limit:
+        options["max_episode_steps"] = args.max_episode_steps
     try:
-        importlib.import_module("moviepy")
-        if not isinstance(env.render(), np.ndarray):
-            raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
+        env = env_fn() if env_fn else make_by_id(args.env_id, **args.env_kwargs | options)
     except Exception as error:
-        cure = "Videos need `pip install moviepy pygame-ce`, and MuJoCo without a screen `apt install libosmesa6`."
-        refuse(f"--capture-video can't record: {error}\n{cure}")
-
-
-def check_run_dir(folder: Path) -> None:
-    files = [folder / name for name in ("checkpoint.pt", "config.json", "policy.pt", "certificate.json", *Run.LOGS)]
-    if any(path.is_file() and path.stat().st_size for path in files):
-        refuse(f"{folder} already holds a run: go on with it by --resume, or choose another --run-dir.")
-
-
-def settings_of(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
-
-
-# What the first release behaved by, for settings that its checkpoints and policies lack.
-RELEASED: dict[str, Any] = dict(
-    default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
-    final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
-    pb_explore=0.0, assume_independent=False, one_scenario=False,
-)  # fmt: skip
-
-
-FREE = "total_timesteps total_episodes pb_workers threads cuda track wandb_project_name wandb_entity".split()
-
-
-def stored_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    known = settings_of(Args())
-    if unknown := stored.keys() - known:
-        refuse(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use the script that started it.")
-    return {name: value for name, value in RELEASED.items() if name in known} | stored
-
-
-def resumed(args: Args) -> Args:
-    """The settings of the run in `args.resume`, with the few changes that are allowed."""
-    folder = Path(str(args.resume))
-    content = read_torch(folder / "checkpoint.pt")
-    if not isinstance(content.get("args"), dict) or "script" not in content:
-        refuse(f"{args.resume}/checkpoint.pt is not a checkpoint of these scripts.")
-    if content["script"] != ALGORITHM:
-        refuse(f"{args.resume} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
-    if final := content["parts"].get("pac_bayes", {}).get("certificate"):
-        found = {sha256_of(folder / name) for name in ("policy.pt", f"policy-{final['global_step']}.pt")} - {None}
-        if found and final["policy_sha256"] not in found:
-            refuse(f"{folder / 'policy.pt'} is not the file that was certified, as its hash differs: restore it.")
-    saved = stored_settings(content["args"])
-    saved.update(resume=args.resume, run_dir=args.resume)
-    if saved["from_env_fn"] != args.from_env_fn:
-        refuse(f"{args.resume} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it likewise.")
-    defaults = settings_of(Args(env_kwargs={}))
-    saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers") if name in saved}
-    for name, value in settings_of(args).items():
-        settled_since = name == "preset" and (value, saved[name]) == ("auto", "fast")
-        if (value != defaults[name] or name in args.typed) and value != saved.get(name) and not settled_since:
-            if name not in FREE:
-                cure = f"Only {', '.join(flag(name) for name in FREE if name in defaults)} may."
-                refuse(f"{flag(name)} is {saved.get(name)} in this run, and can't change. {cure}")
-            saved[name] = value
-    return Args(**saved, typed=args.typed)
-
-
-def as_plain(args: Args) -> Args:
-    """The same settings as plain data, which is all that files hold."""
-    plain: dict[str, Any] = {name: str(value) for name, value in vars(args).items() if isinstance(value, Path)}
-    plain |= {name: value.item() for name, value in vars(args).items() if isinstance(value, np.generic)}
-    try:
-        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
-        plain["env_kwargs"] = {**json.loads(text)}
-        json.dumps(plain["env_kwargs"], allow_nan=False)
-    except (TypeError, ValueError):
-        refuse(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs}.""")
-    return dataclasses.replace(args, **plain)
-
-
-def needs_tests(args: Args) -> bool:
-    return args.final_policy == "best" or getattr(args, "stop_when_certified", False)
-
-
-def rows_for(args: Args, env: gym.Env) -> tuple[str, list[str]]:
-    """The preset, and the rows of DEFAULTS that apply. `auto` is `fast` on the tasks that have a row for it."""
-    kind, simulator, preset = kind_of(env), type(env.unwrapped), getattr(args, "preset", "")
-    sepsis = "sepsis" if kind == "table" and simulator.__name__ == "ICUSepsisEnv" else ""
-    task = simulator.__name__ if kind == "box" and simulator.__module__.startswith("gymnasium.") else ""
-    if preset == "auto" and f"fast {task}" in DEFAULTS and not args.resume:
-        preset = "fast"
-    return preset, ["all", kind, sepsis, preset, *(f"{preset} {row}" for row in (kind, sepsis, task))]
-
-
-def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
-    """The settings with all that was left open filled in. From here on they are only read."""
-    cores, spec, env_id = allowed_cores(), env.unwrapped.spec, args.env_id
-    if args.from_env_fn and not args.resume and env_id == Args.env_id:
-        env_id = spec.id if spec else type(env.unwrapped).__name__
-    milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
-    usual = {name: value.real for name, value in vars(args).items() if hasattr(value, "is_default")}
-    defaults: dict[str, Any] = usual | dict(
-        threads=min(max(cores // 2, 1), 4),
-        pb_workers=min(cores, 8) if cores > 1 else 0,
-        max_episode_steps=min(time_limits(env), default=None),
-        shrink_rewards=True, norm_rewards=False, layer_norm=False,
-        final_policy="last", eval_frequency=5_000,
-    )  # fmt: skip
-    preset, rows = rows_for(args, env)
-    for row in rows:
-        defaults |= DEFAULTS.get(row, {})
-    if getattr(args, "alpha", None) is not None:
-        defaults["alpha_decay"] = 1  # the user's alpha stays as given
-    if preset == "paper" and getattr(args, "threshold", None) is not None and getattr(args, "action_mask", 0) is None:
-        refuse("--preset paper ignores masks: for a verdict, give --action-mask or --no-action-mask.")
-    if args.eval_frequency == 0:
-        defaults["final_policy"] = "last"
-    if getattr(args, "stop_when_certified", False):
-        defaults["eval_frequency"] = 5_000
-    elif (args.final_policy or defaults["final_policy"]) == "last":
-        defaults["eval_frequency"] = 0
-    run_dir = args.run_dir or "runs/" + file_name(f"{env_id}__{args.exp_name}__{args.seed}__{milliseconds}")
-    chosen = {name: value for name, value in defaults.items() if name in usual or getattr(args, name, 0) is None}
-    chosen |= {"preset": preset} if preset else {}
-    return dataclasses.replace(args, **chosen, env_id=env_id, run_dir=run_dir, default_limit=default_limit)
-
-
-@explained_failures()
-def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torch.device]:
-    """Settle and check every setting, open the environment and seed everything. Writes nothing."""
-    args = as_plain(dataclasses.replace(args, from_env_fn=env_fn is not None))
-    if args.resume:
-        args = resumed(args)
-    elif args.run_dir:
-        check_run_dir(Path(args.run_dir))
-    counts = "threads total_timesteps total_episodes max_episode_steps checkpoint_frequency log_frequency eval_episodes"
-    require(args, counts, lambda x: x >= 1, "at least 1")
-    require(
-        args, "eval_frequency", lambda x: x >= needs_tests(args), "0 or more, and above 0 for flags that need tests"
-    )
-    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
-
-    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    try:
-        with watching_for_hangs():
-            env, make_env, default_limit = training_env(args, env_fn)
-    except Exception as error:
-        if env_fn:
+        if env_fn or isinstance(error, BadInput):
             raise
         flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
-        cure = "Install that module, or check --env-id" if isinstance(error, ModuleNotFoundError) else f"Check {flags}"
-        refuse(f"can't make {args.env_id}: {type(error).__name__}: {error}\n{cure}.")
-    check_spaces(env)
-    args = settled(args, env, default_limit)
-    args.check(env)
-    if args.norm_obs is None:
-        torch.manual_seed(args.seed)
-        args = dataclasses.replace(args, norm_obs=kind_of(env) != "table" and has_large_features(args, env))
-    if args.capture_video:
-        check_video(env)
-    if args.total_timesteps <= getattr(args, "learning_starts", 0):
-        say("warning: the run ends before --learning-starts, so nothing will be learned.")
-
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    torch.set_num_threads(args.threads)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = accelerator if accelerator and args.cuda and kind_of(env) != "table" else torch.device("cpu")
-    return args, env, make_env, device
+        raise BadInput(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.") from None
+    env.reset(seed=0)
+    try:
+        env.reset(seed=2**63 - 1)
+    except Exception:  # it hands its seed to np.random.seed, or to C
+        vars(env.unwrapped)["short_seeds"] = True
+    return env
 
 
-# --------------------------------------------------------------------------------------------------- run folder and W&B
+def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.Env:
+    if not run.args.capture_video:
+        return env
+    recorder: gym.Env = gym.wrappers.RecordVideo(
+        env, str(run.dir / "videos"), name_prefix=f"from-step-{run.first_step}"
+    )
+    return cleanup.enter_context(recorder)
+
+
+# ------------------------------------------------------------------------------ the run: counters, rows and checkpoints
+
+
+class Tally:
+    """A training episode's rewards, the sum of its costs, and whether its last step was a success."""
+
+    def __init__(self) -> None:
+        self.rewards, self.extras = list[float](), dict[str, float]()
+
+    def add(self, reward: Value, info: Data) -> float:
+        self.rewards.append(number := finite_reward(reward))
+        self.extras.pop("is_success", None)
+        for name in "cost", "is_success":
+            if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):
+                self.extras[name] = self.extras.get(name, 0) + float(info[name])
+        return number
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where training stands."""
+
+    lengths: tuple[int, int | None]  # the steps and episodes of the schedules, however long the run is made
+    id: str  # W&B's
+    step: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    last: dict[str, int] = dataclasses.field(default_factory=dict)  # the step of the last "row", "test" and so on
+    unlogged: list[dict[str, float]] = dataclasses.field(default_factory=list)  # episodes that are in no row yet
+    worst_episode: tuple[float, int] = (math.inf, 0)  # its return, and the step at which it ended
+    best_test: tuple[float, int] = (-math.inf, 0)  # its mean return, and its step
+    best_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+
+    def share_of(self, steps: int, episodes: int | None) -> float:
+        return min(1.0, max(self.step / steps, self.episodes / episodes if episodes else 0))
+
+    def schedule(self) -> float:
+        return self.share_of(*self.lengths)
+
+    def is_due(self, name: str, every: int) -> bool:
+        return every > 0 and self.step // every > self.last.get(name, 0) // every
+
+
+class Run:
+    """The run folder: its metrics, its policies, and a checkpoint of the progress and of the given parts."""
+
+    def __init__(
+        self, args: Args, env: gym.Env, cleanup: contextlib.ExitStack, agent: SAC, buffer: ReplayBuffer, **parts: object
+    ) -> None:
+        self.args, self.env, self.agent, self.dir = args, env, agent, Path(str(args.run_dir))
+        self.buffer = buffer
+        self.parts: dict[str, object] = {"agent": agent, "buffer": buffer, **parts}
+        self.progress = Progress((args.total_timesteps, args.total_episodes), uuid.uuid4().hex[:12])
+        self.probes = first_observations(env, args.seed)  # now, as the environment may fail later
+        if args.resume:
+            lock(self.dir, cleanup)
+        log_sizes = self.load() if args.resume else {}
+        self.tracker, self.first_step = Tracker(args, self.progress, cleanup), self.progress.step
+        if not args.resume:
+            lock(self.dir, cleanup)
+            require_no_run(self.dir)  # another process may have been quicker
+        self.signals = cleanup.enter_context(deferred_signals())
+        cleanup.enter_context(watching_for_hangs(self.signals))
+        cleanup.push(self.explain)
+
+        (self.dir / LOGS[0]).touch()
+        for path in filter(Path.exists, (self.dir / name for name in LOGS)):  # later rows will be written again
+            os.truncate(path, min(path.stat().st_size, log_sizes.get(path.name, 0)))
+        self.checkpoint()
+        keep_source(self.dir / "script.py", self.progress.step, will_train=not self.finished())
+        write_json(self.dir / "config.json", settings_of(args) | provenance())
+        preset = f" with --preset {args.preset}" if args.preset != "auto" else ""
+        say(f"{SCRIPT} on {args.env_id}{preset}, from step {self.progress.step:,}, in {self.dir}")
+        self.meter = Speedometer(self.progress, self.share_done(), cleanup)
+        torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
+
+    def share_done(self) -> float:
+        return self.progress.share_of(self.args.total_timesteps, self.args.total_episodes)
+
+    def finished(self) -> bool:
+        return self.share_done() == 1
+
+    def log(self, metrics: Data) -> None:
+        """Write a row. A value is a number, or a tensor whose mean is wanted."""
+        row = {
+            name: value if value is None or type(value) is int else mean_of(value) for name, value in metrics.items()
+        }
+        if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
+            raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
+        append_line(self.dir / LOGS[0], row := {"global_step": self.progress.step} | row)
+        self.tracker.log(row)
+
+    def log_losses(self, losses: dict[str, Tensor | float]) -> None:
+        self.meter.update(self.share_done(), warming_up=not losses)
+        self.log({"charts/SPS": round(self.progress.step / self.progress.seconds)} | prefixed("losses", losses))
+
+    def end_episode(self, episode: Tally) -> None:
+        progress, total = self.progress, sum(episode.rewards)
+        progress.episodes += 1
+        progress.worst_episode = min(progress.worst_episode, (total, progress.step))
+        progress.unlogged.append({"episodic_return": total, "episodic_length": len(episode.rewards)} | episode.extras)
+        if progress.step - progress.last.get("row", 0) >= self.args.log_frequency:
+            self.log_episodes()
+
+    def log_episodes(self) -> None:
+        if episodes := self.progress.unlogged:
+            names = dict.fromkeys(name for episode in episodes for name in episode)
+            means = {name: sum(episode.get(name, 0) for episode in episodes) / len(episodes) for name in names}
+            self.log(prefixed("charts", means | {"episodes": self.progress.episodes}))
+            self.meter.recent_return = means["episodic_return"]
+            self.progress.unlogged, self.progress.last["row"] = [], self.progress.step
+
+    def test_is_due(self) -> bool:
+        """Every --eval-frequency steps, and once more at the end."""
+        progress, every = self.progress, self.args.eval_frequency
+        return progress.is_due("test", every) or (
+            every > 0 and self.finished() and progress.last.get("test") != progress.step
+        )
+
+    def keep_if_best(self, returns: np.ndarray) -> None:
+        progress, mean = self.progress, float(returns.mean())
+        self.log({"eval/mean_return": mean})
+        progress.last["test"] = progress.step
+        if mean >= progress.best_test[0]:
+            policy = frozen(self.agent.policy)
+            progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
+            write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
+
+    def save_policy(self) -> None:
+        """Write policy.pt, unless it is of this very step. An earlier one is set aside."""
+        path, policy = self.dir / "policy.pt", frozen(self.agent.policy)
+        if self.finished() and self.args.final_policy == "best":
+            policy.load_state_dict(self.progress.best_weights)
+            say(f"the best policy is that of step {self.progress.best_test[1]:,}")
+        if path.exists() and (step := read_torch(path).get("global_step", self.first_step)) != self.progress.step:
+            set_aside(path, step)
+        if not path.exists():
+            write_torch(path, policy_content(policy, self))
+
+    def pause(self) -> None:
+        self.stop_if_signalled()
+        if self.progress.is_due("checkpoint", self.args.checkpoint_frequency):
+            self.checkpoint()
+
+    def stop_if_signalled(self) -> None:
+        if self.signals:
+            self.checkpoint()
+            say(f"Stopped at step {self.progress.step:,}. To go on: {resume_command(self.args)}")
+            raise Stopped(128 + self.signals[0])
+
+    def checkpoint(self) -> None:
+        if self.finished():
+            self.log_episodes()
+        learned = [weight for weight in self.agent.parameters() if weight.requires_grad]
+        if not all(math.isfinite(mean_of(value)) for value in [*learned, *self.agent.losses.values()]):
+            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+        logs = [self.dir / name for name in LOGS if (self.dir / name).exists()]
+        for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        last = self.progress.last | {"checkpoint": self.progress.step}
+        content = {
+            "format": CHECKPOINT_FORMAT,
+            "script": ALGORITHM,
+            "args": settings_of(self.args),
+            "wrappers": wrapper_names(self.env),
+            "added_columns": self.buffer.save(self.dir / "replay"),
+            "run": state_of(dataclasses.replace(self.progress, last=last)),
+            "parts": state_of(self.parts),
+            "log_sizes": {path.name: path.stat().st_size for path in logs},
+        }
+        write_torch(self.dir / "checkpoint.pt", content)
+        self.progress.last = last
+        needed = {f"{start}-{end}.pt" for start, end in self.buffer.files}
+        for path in self.dir.glob("replay/[0-9]*-[0-9]*.pt*"):
+            if path.name not in needed:
+                path.unlink()
+
+    def load(self) -> dict[str, int]:
+        """Take up the checkpoint. Returns the sizes that the logs had then."""
+        content = read_torch(self.dir / "checkpoint.pt")
+        was, now = (
+            [name for name in names if name not in STANDARD_WRAPPERS]
+            for names in (content["wrappers"], wrapper_names(self.env))
+        )
+        if was != now:
+            raise BadInput(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
+        try:
+            restored(self.progress, content["run"])
+            for name, part in self.parts.items():
+                restored(part, content["parts"][name])
+            self.buffer.load(self.dir / "replay", content["added_columns"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            cause = "the networks or the environment were edited since; its script.py is the one that saved it"
+            raise BadInput(f"the checkpoint in {self.dir} does not fit {SCRIPT} ({error!s:.99}): {cause}.") from None
+        done = {"total_timesteps": self.progress.step, "total_episodes": self.progress.episodes}
+        new, old = vars(self.args), content["args"]
+        for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
+            if new[name] and (count > new[name] or count == new[name] == old[name]):
+                raise BadInput(f"the run has reached {count:,} for {flag(name)}, and can't be made shorter: give more.")
+        return content["log_sizes"]
+
+    def explain(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Tell a failure where it happened."""
+        saved = self.progress.last.get("checkpoint", 0)
+        advice = f"The last good checkpoint, of step {saved:,}, stays in {self.dir}"
+        if isinstance(error, RunError | OSError):
+            raise RunError(f"at step {self.progress.step:,}, {error}.\n{advice}") from None
+        if error:
+            error.add_note(f"The run failed at step {self.progress.step:,}. {advice}.")
+
+
+LOGS = ("metrics.jsonl", "certificates.jsonl")
+CHECKPOINT_FORMAT = 2
+NOT_SAVED = ("args", "training", "rows", "tester")  # attributes that a resumed run has from elsewhere
+
+
+def attributes_of(part: object) -> Data | None:
+    """Those of an object of this file, with a network's weights as one of them. None for any other object."""
+    if type(part).__module__ != __name__ or isinstance(part, tuple):
+        return None
+    return {name: value for name, value in vars(part).items() if name[0] != "_" and name not in NOT_SAVED}
+
+
+def state_of(part: Value) -> Value:
+    """All that can change in a part of the run, as plain data. `write_torch` refuses what this can't make plain."""
+    if (attributes := attributes_of(part)) is not None:
+        return state_of(attributes) | ({"state_dict": part.state_dict()} if isinstance(part, nn.Module) else {})
+    if isinstance(part, dict):
+        return {name: state_of(value) for name, value in part.items()}
+    if isinstance(part, np.ndarray | np.generic):
+        return {"numpy": torch.from_numpy(np.array(part))}
+    if isinstance(part, Tensor):
+        return part.detach()
+    return part.state_dict() if hasattr(part, "state_dict") else part
+
+
+def restored(part: Value, state: Value) -> Value:
+    """The inverse of `state_of`. Objects and tensors are changed in place, since optimizers refer to them."""
+    if (attributes := attributes_of(part)) is not None:
+        if isinstance(part, nn.Module):
+            part.load_state_dict(state["state_dict"])
+        for name in (attributes.keys() | state.keys()) - {"state_dict"}:
+            setattr(part, name, restored(attributes.get(name), state[name]))
+    elif hasattr(part, "load_state_dict"):
+        part.load_state_dict(state)
+    elif isinstance(part, Tensor):
+        part.detach().copy_(state)
+    elif isinstance(state, dict) and state.keys() == {"numpy"}:
+        return state["numpy"].numpy()[()]
+    elif isinstance(state, dict):
+        return {name: restored((part or {}).get(name), value) for name, value in state.items()}
+    else:
+        return state
+    return part
+
+
+def keep_source(path: Path, step: int, will_train: bool) -> None:
+    """The run folder has a copy of the script that trains in it. Nothing of ours imports that copy."""
+    if path.exists() and path.read_bytes() != SOURCE and will_train:
+        kept = path.rename(path.with_stem(f"script-{step}"))
+        warn(f"this is not the script that has trained the run so far, which is now {kept}")
+    if not path.exists():
+        write_bytes(path, SOURCE)
+
+
+def set_aside(policy: Path, step: int) -> None:
+    """Put the step into the names of policy.pt and of the certificates about it, so that none lies beside another."""
+    sha = str(sha256_of(policy)).encode()
+    about_it = [path for path in sorted(policy.parent.glob("*.json")) if sha in path.read_bytes()]
+    for path in [*about_it, policy]:
+        if not path.stem.endswith(f"-{step}"):
+            say(f"note: the earlier {path.name} is now {path.rename(path.with_stem(f'{path.stem}-{step}')).name}.")
+
+
+# ----------------------------------------------------------------------------------------------------- the saved policy
+
+
+def describe_space(space: gym.Space) -> Data:
+    """A space as plain data, for policy.pt."""
+    match space:
+        case Box():
+            return {"type": "Box", "low": space.low, "high": space.high, "dtype": space.dtype.name}
+        case Discrete():
+            return {"type": "Discrete", "n": space.n, "start": space.start}
+        case MultiDiscrete():
+            return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": space.dtype.name}
+        case gym.spaces.MultiBinary():
+            return {"type": "MultiBinary", "shape": space.shape}
+        case gym.spaces.Tuple():
+            return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
+        case gym.spaces.Dict():
+            return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in space.spaces.items()]}
+    cure = "keep only the parts that are numbers, with gymnasium.wrappers.FilterObservation or TransformObservation"
+    raise BadInput(f"the space {space} is not supported: {cure}.")
+
+
+def build_space(data: Data) -> gym.Space:
+    """The inverse of `describe_space`."""
+    match data["type"]:
+        case "Box":
+            return Box(np.array(data["low"], data["dtype"]), np.array(data["high"], data["dtype"]), dtype=data["dtype"])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["nvec"], data.get("dtype", "int64"), start=data["start"])
+        case "MultiBinary":
+            return gym.spaces.MultiBinary(data["shape"])
+        case "Tuple":
+            return gym.spaces.Tuple([build_space(part) for part in data["spaces"]])
+    return gym.spaces.Dict([(key, build_space(part)) for key, part in data["spaces"]])
+
+
+def first_observations(env: gym.Env, seed: int) -> list[Value]:
+    """A few observations to save with the policy. Through flatten and back, they are copies in the space's types."""
+    space, starts = env.observation_space, (reset(env, seed, "probe", i)[0] for i in range(8))
+    return [gym.spaces.unflatten(space, np.array(gym.spaces.flatten(space, obs))) for obs in starts]
+
+
+def act(policy: Policy, obs: Value, info: Data) -> Value:
+    features = policy.observe(obs, info)
+    return policy.to_env(policy.best(policy.outputs(features)))
+
+
+def outputs_for(policy: Policy, observations: Iterable[Value]) -> np.ndarray:
+    return np.array([policy.outputs(policy.observe(obs, {})) for obs in observations])
+
+
+def without_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Files name a policy's weights as its `net` does."""
+    return {name.removeprefix("net."): weight.clone() for name, weight in weights.items()}
+
+
+def policy_content(policy: Policy, run: Run) -> Data:
+    """All of a policy.pt. Its probes tell a reader whether it has rebuilt the same policy."""
+    args, env, (worst, worst_step) = run.args, run.env, run.progress.worst_episode
+    content = {
+        "kind": "deterministic",
+        "script": SCRIPT,
+        "global_step": run.progress.step,
+        "lowest_return": worst if worst_step else None,
+        "layers": [type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
+        "scaling": policy.scaling,
+        "action_mask": False,
+        "mask_source": "info",
+        "observation_space": describe_space(env.observation_space),
+        "action_space": describe_space(env.action_space),
+        "wrappers": wrapper_names(env),
+        "settings": {
+            name: value for name, value in settings_of(args).items() if name not in [*FREE, "run_dir", "resume"]
+        },
+        "probes": {
+            "observations": env.observation_space.to_jsonable(run.probes),
+            "outputs": outputs_for(policy, run.probes),
+            "actions": [act(policy, obs, {}) for obs in run.probes],
+        },
+    }
+    for name in "env_id", "env_kwargs", "max_episode_steps", "default_limit", "from_env_fn":
+        content[name] = getattr(args, name)
+    plain = json.loads(json.dumps(content, default=lambda array: array.tolist()))  # the same bytes each time
+    return plain | {"weights": without_prefix(policy.state_dict())}
+
+
+def read_policy(path: Path) -> Policy:
+    saved, spaces = read_torch(path), gym.Env[Value, Value]()
+    try:
+        spaces.observation_space = build_space(saved["observation_space"])
+        spaces.action_space = build_space(saved["action_space"])
+        width = next((len(weight) for weight in saved["weights"].values() if weight.ndim == 2), 0)
+        shown = dict(hidden_size=width, norm_obs="Normalize" in saved["layers"], action_mask=saved["action_mask"])
+        settings = shown | saved.get("settings", {}) | {"device": "cpu"}  # the first release saved none
+        with torch.random.fork_rng(devices=[]):
+            policy = make_policy(Args(**{name: settings[name] for name in settings.keys() & vars(Args())}), spaces)
+        names = {name.removeprefix("net."): name for name in policy.state_dict()}
+        policy.load_state_dict({names.get(name, name): weight for name, weight in saved["weights"].items()})
+        policy, expected = frozen(policy), np.array(saved["probes"]["outputs"])
+        outputs = outputs_for(policy, spaces.observation_space.from_jsonable(saved["probes"]["observations"]))
+        if not np.allclose(outputs, expected, rtol=1e-4, atol=1e-4 * abs(expected).max()):  # CPUs round apart
+            raise ValueError("its outputs differ from those saved with it")
+    except Exception as error:
+        fault, cure = " ".join(str(error).split())[:300], "load it with the script.py in its run folder"
+        raise BadInput(f"{path} does not fit the networks of {SCRIPT} ({fault}): {cure}.") from None
+    return policy
+
+
+def load_policy(path: str | Path) -> Callable[[Value, Data], Value]:
+    """`policy(obs, info) -> action` from a run folder or a policy.pt, built with this file's own networks."""
+    path = Path(path, "policy.pt") if Path(path).is_dir() else Path(path)
+    return functools.partial(act, read_policy(path))
+
+
+# ------------------------------------------------------------------------------------------ files, W&B and the terminal
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
@@ -2460,18 +1916,21 @@ def write_bytes(path: Path, data: bytes | memoryview) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Data) -> None:
+    write_bytes(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def write_torch(path: Path, content: dict[str, Any]) -> None:
-    torch.save({"format": FORMAT} | content, data := io.BytesIO())
+def write_torch(path: Path, content: Data) -> None:
+    torch.save({"format": 1} | content, data := io.BytesIO())
+    data.seek(0)
+    if foreign := torch.serialization.get_unsafe_globals_in_checkpoint(data):
+        raise RunError(f"{path.name} can't hold a {foreign[0]}: keep tensors, arrays and numbers, or see NOT_SAVED")
     write_bytes(path, data.getbuffer())
 
 
-def read_torch(path: Path) -> dict[str, Any]:
+def read_torch(path: Path) -> Data:
     if not path.is_file():
-        refuse(f"{path} does not exist: name the folder of a run, with all of its files.")
+        raise BadInput(f"{path} does not exist: name the folder of a run, with all of its files.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not compare the checksums
             if archive.testzip():
@@ -2479,17 +1938,13 @@ def read_torch(path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)  # never runs code from the file
         version = int(content["format"] if isinstance(content, dict) else "")
     except Exception:
-        refuse(f"{path} is cut off, damaged or not written by these scripts: restore it from a copy.")
-    if version > FORMAT:
-        refuse(f"{path} has format {version}, and this script reads up to {FORMAT}: use a newer release.")
+        raise BadInput(f"{path} is cut off, damaged or not written by these scripts: restore a copy.") from None
+    if version > (CHECKPOINT_FORMAT if path.name == "checkpoint.pt" else 1):
+        raise BadInput(f"{path} has format {version}, which this script can't read: use a newer release.")
     return content
 
 
-def sha256_of(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-
-
-def append_line(path: Path, row: dict[str, Any]) -> None:
+def append_line(path: Path, row: Data) -> None:
     line = json.dumps(row, allow_nan=False).encode() + b"\n"
     with path.open("ab", buffering=0) as file:
         size = file.tell()
@@ -2498,568 +1953,503 @@ def append_line(path: Path, row: dict[str, Any]) -> None:
             raise OSError(f"no space left for {path}")
 
 
-def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+def sha256_of(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+@functools.cache
+def provenance() -> Data:
+    versions = {"python": sys.version.split()[0]}
+    for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return {"format": 1, "script": SCRIPT, "script_sha256": hashlib.sha256(SOURCE).hexdigest(), "versions": versions}
+
+
+def lock(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    """Be the only process that writes this folder. The lock has a file of its own: on SMB it would block our writes."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+    except filelock.Timeout:
+        raise BadInput(f"another process is writing to {folder}: stop it, or choose another --run-dir.") from None
+    except OSError as error:
+        raise BadInput(f"can't write to {folder} ({error.strerror}): choose another --run-dir.") from None
+    cleanup.callback((folder / ".lock").unlink, missing_ok=True)  # whoever locks the removed file then starts again
+
+
+def require_no_run(folder: Path) -> None:
+    names = "checkpoint.pt", "config.json", "policy.pt", "certificate.json", "script.py", *LOGS
+    if any((folder / name).is_file() and (folder / name).stat().st_size for name in names):
+        raise BadInput(f"{folder} already holds a run: go on with it by --resume, or choose another --run-dir.")
+
+
+def prefixed(prefix: str, metrics: Data) -> Data:
     """A name that has a prefix of its own keeps that."""
     return {name if "/" in name else f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def as_number(value: Any) -> Any:
-    if isinstance(value, Tensor | np.ndarray):
-        return torch.as_tensor(value).detach().float().mean().item()
-    return value.item() if isinstance(value, np.generic) else value
+def mean_of(value: Tensor | np.ndarray | float) -> float:
+    return value.detach().float().mean().item() if isinstance(value, Tensor) else float(np.mean(value))
 
 
 def file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", text)
 
 
-@functools.cache
-def version_of(package: str) -> str:
-    return importlib.metadata.version(package)
-
-
-def versions() -> dict[str, str]:
-    found = {"python": sys.version.split()[0]}
-    for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = version_of(name)
-    return found
-
-
-def state_of(part: Any) -> Any:
-    if isinstance(part, np.random.Generator):
-        return part.bit_generator.state
-    return part if isinstance(part, Tensor | list | dict) else part.state_dict()
-
-
-def restore(part: Any, state: Any) -> None:
-    if isinstance(part, np.random.Generator):
-        part.bit_generator.state = state
-    elif isinstance(part, Tensor):
-        part.detach().copy_(state.detach())
-    elif isinstance(part, list):
-        for item, saved in zip(part, state, strict=True):
-            restore(item, saved)
-    elif isinstance(part, dict):
-        part.update(state)
-    else:
-        part.load_state_dict(state)
-
-
 class Tracker:
     """Weights & Biases under --track. Once it has started, no failure of it stops training."""
 
-    def __init__(self, args: Args, run_id: str) -> None:
-        self.run: Any = None
-        self.dir = Path(str(args.run_dir))
+    def __init__(self, args: Args, progress: Progress, cleanup: contextlib.ExitStack) -> None:
+        self.dir, self.progress, self.active = Path(str(args.run_dir)), progress, args.track
         self.videos = set(self.dir.glob("videos/*.mp4"))
         if not args.track:
             return
         try:
             self.wandb = importlib.import_module("wandb")
             self.run = self.wandb.init(
-                project=args.wandb_project_name, entity=args.wandb_entity, name=self.dir.name,
-                id=None if os.environ.get("WANDB_SWEEP_ID") else run_id, resume="allow",
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                name=self.dir.name,
+                id=None if os.environ.get("WANDB_SWEEP_ID") else progress.id,  # a sweep's agent chooses its own
+                resume="allow",
                 settings=self.wandb.Settings(init_timeout=30, finish_timeout=120),
-            )  # fmt: skip
+            )
             self.run.config.update(settings_of(args), allow_val_change=True)
             self.run.define_metric("global_step")
             self.run.define_metric("*", step_metric="global_step")
         except Exception as error:
             cure = "Check the network and run `wandb login`, or set WANDB_MODE=offline, or leave out --track."
-            refuse(f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n{cure}")
+            raise BadInput(f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n{cure}") from None
+        progress.id = str(self.run.id)
+        cleanup.push(lambda kind, *_: self.send(lambda: self.run.finish(exit_code=int(kind is not None))))
 
-    @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
+    def send(self, call: Callable[[], object]) -> None:
+        """Send any new videos, and make the call."""
         try:
-            yield
+            for path in sorted(set(self.dir.glob("videos/*.mp4")) - self.videos) if self.active else ():
+                self.videos.add(path)
+                self.run.log({"global_step": self.progress.step, "videos": self.wandb.Video(str(path), format="mp4")})
+            if self.active:
+                call()
         except Exception as error:
-            print(f"warning: tracking has stopped ({error}); metrics.jsonl still gets every row.", file=sys.stderr)
-            self.run = None
+            warn(f"tracking has stopped ({error}); metrics.jsonl still gets every row")
+            self.active = False
 
-    def log(self, row: dict[str, Any], latest_step: int) -> None:
-        if self.run:
-            with self.guarded():
-                self.run.log(row)  # with step=, W&B would drop a cycle's late row
-                if row["global_step"] < latest_step:
-                    self.run.summary["global_step"] = latest_step
-                self.log_videos(latest_step)
+    def log(self, row: Data) -> None:
+        self.send(lambda: self.run.log(row))  # with step=, W&B would drop the rows that a resumed run repeats
 
-    def log_videos(self, step: int) -> None:
-        for path in sorted(set(self.dir.glob("videos/*.mp4")) - self.videos):
-            self.videos.add(path)
-            self.run.log({"global_step": step, "videos": self.wandb.Video(str(path), format="mp4")})
+    def publish(self, files: list[str], summary: Data) -> None:
+        def upload() -> None:
+            artifact = self.wandb.Artifact(f"{file_name(self.dir.name)[:100]}-{self.run.id}", type="model")
+            for name in files:
+                artifact.add_file(str(self.dir / name))
+            self.run.log_artifact(artifact)
+            self.run.summary.update(summary)
 
-    def publish(self, files: list[str], summary: dict[str, Any]) -> None:
-        if self.run:
-            with self.guarded():
-                artifact = self.wandb.Artifact(f"{file_name(self.dir.name)[:100]}-{self.run.id}", type="model")
-                for name in files:
-                    artifact.add_file(str(self.dir / name))
-                self.run.log_artifact(artifact)
-                self.run.summary.update(summary)
-
-    def close(self, step: int, failed: bool) -> None:
-        if self.run:
-            with self.guarded():
-                self.log_videos(step)
-                self.run.finish(exit_code=int(failed))
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the only process that writes this folder. The lock has a file of its own: on SMB it would block our writes."""
-    path = folder / ".lock"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
-    except OSError as error:
-        refuse(f"can't write to {folder} ({error.strerror}): choose another --run-dir.")
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # its last holder has just removed it
-                raise BlockingIOError
-        except (BlockingIOError, PermissionError, FileNotFoundError):
-            refuse(f"another process is writing to {folder}: stop it, or choose another --run-dir.")
-        except OSError as error:
-            refuse(f"can't lock {folder} ({error.strerror}): choose another --run-dir.")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def catching_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                stack.callback(signal.signal, number, signal.signal(number, handler))
-        with watching_for_hangs():
-            yield
+        self.send(upload)
 
 
 class Speedometer:
     """The speed and the time left: a bar on a terminal, and elsewhere a line now and then."""
 
-    def __init__(self, step: int, progress: float, earlier: tuple[int, float]) -> None:
-        self.first_step, self.started, self.earlier = step, time.time(), earlier
-        self.shown, self.pace_from = self.started, (self.started, step, progress)
-        self.bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None, leave=False)
+    def __init__(self, progress: Progress, share: float, cleanup: contextlib.ExitStack) -> None:
+        self.progress, self.shown, self.recent_return = progress, time.time(), math.nan
+        self.started, self.pace_from = self.shown - progress.seconds, (self.shown, progress.step, share)
+        bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None, leave=False)
+        self.bar = cleanup.enter_context(bar)
 
-    def timed(self, step: int) -> tuple[int, float]:
-        """Steps and seconds so far, with those before a resume."""
-        return self.earlier[0] + step - self.first_step, self.earlier[1] + time.time() - self.started
-
-    def show(self, step: int, progress: float, recent_return: float, warming_up: bool) -> None:
-        now, (then, first, start) = time.time(), self.pace_from
+    def update(self, share: float, warming_up: bool) -> None:
+        now, step, (then, first_step, first_share) = time.time(), self.progress.step, self.pace_from
+        self.progress.seconds = now - self.started
         if warming_up:  # that trains nothing, so its pace is no guide to the time left
-            self.pace_from = now, step, progress
-        if now - self.shown > (20 if self.bar.disable else 1) and progress > start:
-            left = tqdm.format_interval((1 - progress) * (now - then) / (progress - start))
-            recent = "" if math.isnan(recent_return) else f", recent return {recent_return:,.4g}"
-            text = f"step {step:,}, {(step - first) / (now - then):,.0f} steps/s{recent}, {left} left"
-            self.shown = now
+            self.pace_from = now, step, share
+        if now - self.shown > (20 if self.bar.disable else 1) and share > first_share:
+            left = tqdm.format_interval((1 - share) * (now - then) / (share - first_share))
+            recent = "" if math.isnan(self.recent_return) else f", recent return {self.recent_return:,.4g}"
+            text = f"step {step:,}, {(step - first_step) / (now - then):,.0f} steps/s{recent}, {left} left"
+            self.shown, self.bar.n = now, share
+            self.bar.set_description_str(text)
             if self.bar.disable:
-                say(f"{progress:4.0%} {text}")
-            else:
-                self.bar.n = progress
-                self.bar.set_description_str(text)
+                say(f"{share:4.0%} {text}")
 
 
-# ---------------------------------------------------------------------------------------------------------- checkpoints
-
-
-def outline(net: nn.Module) -> str:
-    """A network's layers, and the names that its own `forward` methods use: enough to notice most edits."""
-    own = [type(layer) for layer in net.modules() if not type(layer).__module__.startswith("torch.")]
-    return repr(net) + repr([sorted(inspect.unwrap(kind.forward).__code__.co_names) for kind in own])
-
-
-def write_checkpoint(run: "Run") -> None:
-    run.check_finite()
-    logs = [run.dir / name for name in run.LOGS if (run.dir / name).exists()]
-    for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    losses = {name: torch.as_tensor(value).detach() for name, value in run.agent.losses.items()}
-    content: dict[str, Any] = dict(
-        script=ALGORITHM,
-        file=SCRIPT,
-        wrappers=run.wrappers,
-        args=settings_of(run.args),
-        run={name: getattr(run, name) for name in run.SAVED},
-        parts={name: state_of(part) for name, part in run.parts.items()} | {"losses": losses},
-        outlines={name: outline(part) for name, part in run.parts.items() if isinstance(part, nn.Module)},
-        torch_rng=torch.get_rng_state(),
-        log_sizes={path.name: path.stat().st_size for path in logs},
-        replay=run.buffer.save(run.dir / "replay") if run.buffer else [],
-    )
-    write_torch(run.dir / "checkpoint.pt", content)
-    needed = {f"{start}-{end}.pt" for start, end in content["replay"]}
-    for path in run.dir.glob("replay/[0-9]*-[0-9]*.pt*"):
-        if path.name not in needed:
-            path.unlink()
-
-
-def read_checkpoint(run: "Run") -> dict[str, int]:
-    """Take up the checkpoint. Returns the sizes that the logs had then."""
-    content = read_torch(run.dir / "checkpoint.pt")
-    if own_wrappers(content["wrappers"]) != own_wrappers(run.wrappers):
-        refuse(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
-    vars(run).update({name: value for name, value in content["run"].items() if name in run.SAVED})
-    edited = [
-        name for name, was in content.get("outlines", {}).items() if outline(run.parts.get(name, nn.Module())) != was
-    ]
+def say(text: str) -> None:
     try:
-        for name, part in run.parts.items():
-            restore(part, content["parts"][name])
-        name = "replay buffer"
-        if run.buffer:
-            run.buffer.load(run.dir / "replay", content["replay"])
-    except (KeyError, RuntimeError, ValueError):
-        cause = f"the networks or the environment were edited since {content.get('file', ALGORITHM)} saved it"
-        refuse(f"the checkpoint in {run.dir} does not fit the {name} of {SCRIPT}: {cause}.")
-    if edited:
-        say(f"warning: {SCRIPT}'s networks ({', '.join(edited)}) were edited since, and go on from the saved weights.")
-    torch.manual_seed(seed_for(run.args.seed, "resume", run.step))  # an accelerator's stream starts anew
-    torch.set_rng_state(content["torch_rng"])
-    done, new, old = dict(total_timesteps=run.step, total_episodes=run.episodes), vars(run.args), content["args"]
-    for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
-        if new[name] and (count > new[name] or count == new[name] == old[name]):
-            refuse(f"the run has reached {count:,} for {flag(name)}, and can't be made shorter: give more.")
-    return content["log_sizes"]
+        tqdm.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `head` has seen enough, or Ctrl-C ended a `tee`; the run and its exit code still count
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-# ----------------------------------------------------------------------------------------------------- the saved policy
+def warn(text: str) -> None:
+    tqdm.write(f"warning: {text}.", file=sys.stderr)
 
 
-def first_observations(env: gym.Env, seed: int) -> list[Any]:
-    """A few observations to save with the policy. Through flatten and back, they are copies in the space's types."""
-    space = env.observation_space
-    with keeping_random_state():
-        starts = (env.reset(seed=episode_seed(env, seed, "probe", i))[0] for i in range(8))
-        return [gym.spaces.unflatten(space, np.array(gym.spaces.flatten(space, obs))) for obs in starts]
+# ----------------------------------------------------------------------------------------------------------- setting up
+
+# The settings that a resumed run may change
+FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
 
 
-def policy_content(run: "Run", policy: Any, env: gym.Env) -> dict[str, Any]:
-    """All of a policy.pt. It calls nothing of the environment, which may have failed by now."""
-    args, policy, space = run.args, frozen(policy), env.observation_space
-    by_method = policy.action_mask and any(isinstance(layer, MaskInInfo) for layer in wrappers(env))
-    seen = [policy.observe(obs, {}) for obs in run.probes]
-    content = dict(
-        kind="deterministic", script=SCRIPT, global_step=run.step,
-        lowest_return=run.worst_episode[0] if run.worst_episode[1] else None,
-        layers=[type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
-        scaling=policy.scaling, action_mask=policy.action_mask,
-        mask_source="method" if by_method else policy.mask_source,
-        observation_space=describe_space(space), action_space=describe_space(env.action_space),
-        env_id=args.env_id, env_kwargs=args.env_kwargs, max_episode_steps=args.max_episode_steps,
-        default_limit=args.default_limit, wrappers=wrapper_names(env), from_env_fn=args.from_env_fn,
-        settings={name: value for name, value in settings_of(args).items() if name not in [*FREE, "run_dir", "resume"]},
-        probes=dict(
-            observations=space.to_jsonable(run.probes),
-            outputs=[policy.outputs(features).tolist() for features, _ in seen],
-            actions=[np.asarray(policy.decide(*each)).tolist() for each in seen],
-        ),
-    )  # fmt: skip
-    content = json.loads(json.dumps(content, default=np.ndarray.tolist))  # plain data, and the same bytes each time
-    return content | {"weights": {name: weight.clone() for name, weight in policy.net.state_dict().items()}}
+def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
+    """Settle and check every setting, and open the environment. Writes nothing; from here on `args` is only read."""
+    args = dataclasses.replace(args, **as_plain(args), from_env_fn=env_fn is not None)
+    if args.resume:
+        args = resumed(args)
+    elif args.run_dir:
+        require_no_run(Path(args.run_dir))
+    if env_fn and args.env_kwargs:
+        raise BadInput("env_kwargs would not reach the environment: pass them inside env_fn.")
+    require(args, "max_episode_steps", lambda x: x >= 1, "at least 1")
+    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    env = cleanup.enter_context(open_env(args, env_fn, **({"render_mode": "rgb_array"} if args.capture_video else {})))
+    make_env = functools.partial(open_env, args, env_fn)
+    check_env(args, env)
+    args = settled(args, env)
+    check_settings(args)
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    if args.norm_obs is AUTO:
+        args = dataclasses.replace(args, norm_obs=has_large_features(args, env))
+    torch.manual_seed(seed_for(args.seed, "weights"))
+    return args, env, make_env
 
 
-def write_policy(folder: Path, content: dict[str, Any], resumed_at: int) -> None:
-    """Write policy.pt. An earlier one stays if it has these very weights, and is otherwise set aside."""
-    if (path := folder / "policy.pt").exists():
-        earlier: dict[str, Any] = {}
-        with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):
-            earlier = read_torch(path)
-        old, new = earlier.get("weights", {}), content["weights"]
-        if old.keys() == new.keys() and all(torch.equal(old[name], new[name]) for name in new):
-            return
-        set_aside(folder, earlier.get("global_step", resumed_at))
-    write_torch(path, content)
+def settings_of(args: Args) -> Data:
+    return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
 
 
-def set_aside(folder: Path, step: int) -> None:
-    """Put the step into the names of policy.pt and of the certificates about it, so that none lies beside another."""
-    sha, paths = str(sha256_of(folder / "policy.pt")), []
-    for path in sorted(folder.glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if json.loads(path.read_bytes())["policy_sha256"] == sha and not path.stem.endswith(f"-{step}"):
-                paths.append(path)
-    for path in [*paths, folder / "policy.pt"]:
-        kept = path.with_stem(f"{path.stem}-{step}")
-        kept = path.rename(kept.with_stem(f"{path.stem}-{sha[:8]}-{step}") if kept.exists() else kept)
-        say(f"note: the earlier {path.name} is now {kept.name}.")
+def as_plain(args: Args) -> Data:
+    """Those settings that are not yet plain data, which is all that files hold. A sweep gives a dict as Python does."""
+    plain: Data = {name: str(value) for name, value in vars(args).items() if isinstance(value, Path)}
+    plain |= {name: value.item() for name, value in vars(args).items() if isinstance(value, np.generic)}
+    for read in (json.loads, ast.literal_eval) if isinstance(args.env_kwargs, str) else (dict,):
+        with contextlib.suppress(SyntaxError, TypeError, ValueError):
+            return plain | {"env_kwargs": json.loads(json.dumps({**read(args.env_kwargs)}, allow_nan=False))}
+    raise BadInput(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs}.""")
 
 
-def load_policy(path: str | Path) -> Callable[[Any, dict[str, Any]], Any]:
-    """`policy(obs, info) -> action` from a run folder or a policy.pt, built with this file's own networks."""
-    path = Path(path, "policy.pt") if Path(path).is_dir() else Path(path)
-    with as_policy_error(), keeping_random_state():
-        saved = read_torch(path)
-        try:
-            spaces: Any = gym.Env()
-            spaces.observation_space = build_space(saved["observation_space"])
-            spaces.action_space = build_space(saved["action_space"])
-            observations = spaces.observation_space.from_jsonable(saved["probes"]["observations"])
-            spaces.reset = lambda seed: (observations[0], {})
-            width = next(len(weight) for weight in saved["weights"].values() if weight.ndim == 2)
-            shown = dict(hidden_size=width, norm_obs="Normalize" in saved["layers"], action_mask=saved["action_mask"])
-            settings = saved.get("settings") or {name: value for name, value in shown.items() if hasattr(Args, name)}
-            args = settled(Args(**stored_settings(settings)), spaces, False)
-            policy = frozen(make_agent(args, spaces, torch.device("cpu")).policy)
-            policy.net.load_state_dict(saved["weights"])
-            policy.mask_source, expected = saved.get("mask_source", "info"), np.array(saved["probes"]["outputs"])
-            outputs = [policy.outputs(policy.observe(obs, {})[0]) for obs in observations]
-            if not np.allclose(outputs, expected, rtol=1e-4, atol=1e-4 * abs(expected).max()):  # CPUs round apart
-                raise ValueError("its outputs differ from those saved with it")
-        except Exception as error:
-            fault = " ".join(str(error).split())[:300]
-            refuse(f"{path} does not fit the networks of {SCRIPT} ({fault}): load it with the script that saved it.")
-    return policy
-
-
-class Tests(TypedDict):
-    """What --eval-frequency adds to a checkpoint."""
-
-    step: int  # of the last test
-    returns: list[float]
-    best_step: int
-    best_return: float
-    best_weights: dict[str, Tensor]
-
-
-def evaluate(run: "Run") -> None:
-    """Test the deterministic policy, on seeds that nothing else uses, and keep it if it is the best so far."""
-    args, tests, policy, env = run.args, run.tests, frozen(run.agent.policy), SeedsEverything(run.test_env)
-    seeds = [episode_seed(env, args.seed, "eval", run.step, i) for i in range(args.eval_episodes)]
-    with keeping_random_state():
-        tests["step"], tests["returns"] = (
-            run.step,
-            [sum(play(env, policy, seed, args.max_episode_steps)) for seed in seeds],
+def resumed(args: Args) -> Args:
+    """The settings of the run in `args.resume`, with the few changes that are allowed."""
+    folder, defaults = Path(str(args.resume)), settings_of(Args())
+    content = read_torch(folder / "checkpoint.pt")
+    if not isinstance(content.get("args"), dict) or "script" not in content:
+        raise BadInput(f"{folder / 'checkpoint.pt'} is not a checkpoint of these scripts.")
+    if content["script"] != ALGORITHM:
+        raise BadInput(f"{folder} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
+    if content["format"] < CHECKPOINT_FORMAT:
+        raise BadInput(
+            f"{folder} is of an earlier release. First run: python certify.py upgrade {shlex.quote(str(folder))}"
         )
-    run.worst_episode = min(run.worst_episode, (min(tests["returns"]), run.step))
-    run.log({"eval/mean_return": (mean := float(np.mean(tests["returns"])))})
-    if mean >= tests["best_return"]:
-        tests["best_step"], tests["best_return"], tests["best_weights"] = run.step, mean, policy.net.state_dict()
-        write_torch(run.dir / "best_policy.pt", policy_content(run, policy, run.plain_env))
+    if unknown := content["args"].keys() - defaults:
+        raise BadInput(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use its script.py.")
+    if final := content["parts"].get("certifier", {}).get("certificate"):
+        found = {sha256_of(folder / name) for name in ("policy.pt", f"policy-{final['global_step']}.pt")} - {None}
+        if found and final["policy_sha256"] not in found:
+            raise BadInput(f"{folder / 'policy.pt'} is not the file that was certified: its hash differs. Restore it.")
+    saved = defaults | content["args"] | {"resume": args.resume, "run_dir": args.resume, "device": AUTO}
+    saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers")}
+    if saved["from_env_fn"] != args.from_env_fn:
+        raise BadInput(f"{folder} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it so.")
+    for name, value in settings_of(args).items():
+        if (
+            (value != defaults[name] or name in args.typed)
+            and value != saved[name]
+            and (name, value) != ("preset", "auto")
+        ):
+            if name not in FREE:
+                cure = f"Only {', '.join(map(flag, FREE))} may."
+                raise BadInput(f"{flag(name)} is {saved[name]} in this run, and can't change. {cure}")
+            saved[name] = value
+    return Args(**saved, typed=args.typed)
 
 
-# -------------------------------------------------------------------------------------------------------------- the run
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Run:
-    """Where training stands, and its rows of metrics. It ties together the run folder's pieces above."""
+def defaults_for(args: Args, task: str) -> Data:
+    """What the settings that were left open get."""
+    cores = allowed_cores()
+    values: Data = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
+    values["preset"] = preset = "fast" if args.preset == "auto" and f"fast {task}" in DEFAULTS else args.preset
+    for row in "all", preset, f"{preset} {task}":
+        values |= DEFAULTS.get(row, {})
+    if args.preset == "cleanrl" and args.autotune:
+        values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
+    if args.eval_frequency == 0:
+        values["final_policy"] = "last"
+    best = (args.final_policy or values["final_policy"]) == "best"
+    values["eval_frequency"] = 5_000 if args.stop_when_certified else values.get("eval_frequency", 5_000) if best else 0
+    return values
 
-    LOGS = ("metrics.jsonl", "certificates.jsonl")
-    SAVED = ("step", "episodes", "lengths", "window", "extras", "last_row", "recent_return", "worst_episode",
-             "reward_unit", "timed", "id")  # fmt: skip
 
-    def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
-        self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
-        self.dir, self.parts = Path(str(args.run_dir)), agent.parts() | parts | {"losses": agent.losses}
-        self.plain_env, self.test_env, self.wrappers = env, env, wrapper_names(env)  # without the video recorder
-        self.tests = Tests(step=0, returns=[], best_step=0, best_return=-math.inf, best_weights={})
-        self.parts |= {"tests": self.tests} if args.eval_frequency else {}
-        self.between_episodes: Callable[[Run], None] = lambda run: None  # it may set `stopped`, to end training early
-        self.step = self.episodes = self.last_row = self.saved_step = self.signal = 0
-        self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
-        self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
-        self.extras: dict[str, list[float]] = {}  # and those episodes' costs and successes
-        self.timed = (0, 0.0)  # the steps and seconds behind charts/SPS, at the last row
-        self.worst_episode = (math.inf, 0)  # its return, and the step at which it ended
-        self.reward_unit, self.signalled = 1.0, 0.0  # see --shrink-rewards, and `on_signal`
-        self.in_episode, self.stopped, self.recent_return, self.id = False, False, math.nan, uuid.uuid4().hex[:12]
+def settled(args: Args, env: gym.Env) -> Args:
+    """The settings with all that was left open filled in. A resumed run has only its device open."""
+    on_gpu = args.cuda and torch.cuda.is_available()
+    chosen: Data = {"device": args.device or ("cuda" if on_gpu else "cpu")}
+    if args.resume:
+        return dataclasses.replace(args, **chosen)
+    simulator, limit = type(env.unwrapped), time_limit(env)
+    task = simulator.__name__ if simulator.__module__.startswith("gymnasium.") else ""
+    values = defaults_for(args, task) | {"max_episode_steps": limit or 1_000}
+    chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO or name == "preset"}
+    if not limit and not args.max_episode_steps:
+        chosen["default_limit"] = True
+        say("note: the environment has no TimeLimit, so it gets 1,000 steps; --max-episode-steps sets another.")
+    if args.from_env_fn and args.env_id == Args.env_id:
+        chosen["env_id"] = env.unwrapped.spec.id if env.unwrapped.spec else simulator.__name__
+    milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
+    name = file_name(f"{chosen.get('env_id', args.env_id)}__{args.exp_name}__{args.seed}__{milliseconds}")
+    return dataclasses.replace(args, **chosen, run_dir=args.run_dir or f"runs/{name}")
 
-    def __enter__(self) -> Self:
-        with explained_failures(), contextlib.ExitStack() as stack:
-            self.probes, log_sizes = first_observations(self.env, self.args.seed), {}
-            if self.args.resume:
-                self.lock(stack)
-                log_sizes = self.load()
-            self.tracker = Tracker(self.args, self.id)
-            self.id = str(self.tracker.run.id) if self.tracker.run else self.id  # a sweep's agent chooses its own
-            stack.push(lambda kind, error, trace: self.tracker.close(self.step, failed=kind is not None))
-            stack.callback(lambda: self.env.close())
-            if not self.args.resume:
-                self.lock(stack)
-                check_run_dir(self.dir)  # another process may have been quicker
-            for name in self.LOGS:  # rows written after the checkpoint will be written again
-                if (path := self.dir / name).exists():
-                    os.truncate(path, min(path.stat().st_size, log_sizes.get(name, 0)))
-            stack.enter_context(catching_signals(self.on_signal))
-            try:
-                (self.dir / self.LOGS[0]).touch()
-                self.checkpoint()
-                write_json(
-                    self.dir / "config.json", settings_of(self.args) | {"script": SCRIPT, "versions": versions()}
-                )
-            except OSError as error:
-                raise SystemExit(f"error: can't write to {self.dir}: {error}.") from None
-            if self.args.capture_video:
-                folder, prefix = str(self.dir / "videos"), f"from-step-{self.step}"
-                self.env = gym.wrappers.RecordVideo(self.env, folder, name_prefix=prefix)
-            preset = f" with --preset {name}" if (name := getattr(self.args, "preset", "auto")) != "auto" else ""
-            say(f"{SCRIPT} on {self.args.env_id}{preset}, from step {self.step:,}, in {self.dir}")
-            self.meter = Speedometer(self.step, self.progress(), self.timed)
-            stack.enter_context(self.meter.bar)
-            self.cleanup = stack.pop_all()
-        return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        with explained_failures():
-            self.cleanup.__exit__(kind, error, trace)
-            advice = f"The last good checkpoint, of step {self.saved_step:,}, stays in {self.dir}."
-            if isinstance(error, RunError | OSError):
-                raise Exit(1, f"at step {self.step:,}, {error}.\n{advice}") from None
-            if error:
-                error.add_note(f"The run failed at step {self.step:,}. {advice}")
-                raise error
+def has_large_features(args: Args, env: gym.Env) -> bool:
+    """Whether a feature averages over 1,000 in a trial. Without --norm-obs, it would drown out the others."""
+    torch.manual_seed(seed_for(args.seed, "weights"))
+    trial = play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), min(args.max_episode_steps, 100))
+    return bool(np.abs(trial.observations).mean(0, dtype=float).max() > 1_000)
 
-    def progress(self, lengths: tuple[int, int | None] | None = None) -> float:
-        steps, episodes = lengths or (self.args.total_timesteps, self.args.total_episodes)
-        return min(1.0, max(self.step / steps, self.episodes / episodes if episodes else 0))
 
-    def schedule(self) -> float:
-        return self.progress(self.lengths)
+def check_env(args: Args, env: gym.Env) -> None:
+    space, actions, (obs, _) = env.observation_space, env.action_space, env.reset(seed=0)
+    describe_space(space)
+    if not isinstance(actions, Box | Discrete | MultiDiscrete):
+        raise BadInput(f"the actions {actions} are not supported: wrap them to be a Discrete or a Box.")
+    if isinstance(actions, MultiDiscrete):
+        raise BadInput(f"{args.env_id} has MultiDiscrete actions: use ppo_baseline.py.")
+    if isinstance(actions, Box) and not (
+        actions.dtype.kind == "f" and np.abs([actions.low, actions.high]).max() < 1e10
+    ):
+        cure = "gymnasium.wrappers.TransformAction can offer such a Box, and round its actions"
+        raise BadInput(f"the actions {actions} must be floats with finite bounds, below 1e10 in size: {cure}.")
+    if isinstance(actions, Discrete):
+        raise BadInput(f"{args.env_id} has Discrete actions: use pb_sac_discrete.py.")
+    if (limit := time_limit(env)) and (args.max_episode_steps or 0) > limit:
+        raise BadInput(f"--max-episode-steps is too high: the environment's own TimeLimit ends episodes at {limit}.")
+    try:
+        if not isinstance(space, Discrete) and (given := flatten(space, obs).size) != flatdim(space):
+            raise ValueError(f"{flatdim(space):,} features declared, and {given:,} given")
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"the environment's observation does not fit its observation_space ({error}).") from None
+    try:
+        if args.capture_video and importlib.import_module("moviepy") and not isinstance(env.render(), np.ndarray):
+            raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
+    except Exception as error:
+        cure = "Videos need `pip install moviepy pygame-ce`, and MuJoCo without a screen `apt install libosmesa6`."
+        raise BadInput(f"--capture-video can't record: {error}\n{cure}") from None
 
-    def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        """Write a row. A value is a number, or a tensor whose mean is wanted."""
-        row = {"global_step": self.step if step is None else step} | {name: as_number(x) for name, x in metrics.items()}
-        if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
-            raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
-        append_line(self.dir / self.LOGS[0], row)
-        self.tracker.log(row, self.step)
 
-    def log_losses(self, losses: dict[str, Any]) -> None:
-        steps, seconds = self.timed = self.meter.timed(self.step)
-        self.log({"charts/SPS": round(steps / seconds)} | prefixed("losses", losses))
-        self.meter.show(self.step, self.progress(), self.recent_return, warming_up=not losses)
+def check_settings(args: Args) -> None:
+    for field in dataclasses.fields(args):
+        choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else None
+        if choices and getattr(args, field.name) not in choices:
+            raise BadInput(f"{flag(field.name)} must be one of {', '.join(choices)}.")
+    try:
+        torch.zeros(1, device=args.device)
+    except Exception as error:
+        raise BadInput(f"--device {args.device} can't be used: {str(error).partition(chr(10))[0]:.200}") from None
+    counts = "threads total_timesteps total_episodes checkpoint_frequency log_frequency eval_episodes hidden_size"
+    require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
+    needs_tests = args.final_policy == "best" or args.stop_when_certified
+    require(args, "eval_frequency", lambda x: x >= needs_tests, "0 or more, and above 0 for flags that need tests")
+    require_memory(64 * args.hidden_size**2, "A network", "lower --hidden-size")
+    require(args, "batch_size target_network_frequency", lambda x: x >= 1, "at least 1")
+    require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
+    require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
+    require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
+    require(args, "update_frequency gradient_steps policy_frequency policy_updates", lambda x: x >= 1, "at least 1")
+    require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
+    require(args, "policy_lr q_lr pb_init_std", lambda x: x > 0, "above 0")
+    require(args, "gamma alpha_decay pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
+    require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")
+    require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
+    require(args, "delta", lambda x: 0 < x < 0.5, "between 0 and 0.5 (0.05 gives 95% confidence)")
+    require(args, "reward_min return_min clip_below threshold", math.isfinite, "a finite number")
+    steps = args.pb_trajectories * min(args.pb_horizon, args.max_episode_steps)
+    require_memory(32 * steps + 64 * args.cert_episodes, "A test", "lower --pb-trajectories or --cert-episodes")
+    declared = (args.reward_min, args.return_min) != (None, None)
+    if args.stop_when_certified and args.threshold is None:
+        raise BadInput("--stop-when-certified needs a --threshold to reach.")
+    if args.threshold is not None and args.clip_below is None and not declared:
+        raise BadInput(
+            "--threshold needs a floor: give --reward-min (the least a step pays), --return-min or --clip-below."
+        )
+    if (clip := args.clip_below) is not None:
+        require(args, "threshold", lambda x: x > clip, "above --clip-below, which any policy reaches")
+        if declared:
+            raise BadInput("--clip-below takes the place of a floor: give it or the floor, and not both.")
+    if args.total_timesteps <= args.learning_starts:
+        say("warning: the run ends before --learning-starts, so nothing will be learned.")
 
-    def take_in(self, reward: Any, info: dict[str, Any], extras: dict[str, float]) -> float:
-        """A step's reward as a number. The episode's `extras` get the sum of its costs, and its last is_success."""
-        reward = finite_reward(reward)
-        if abs(reward) > max(1_000, 10 * self.reward_unit) and self.args.shrink_rewards:
-            self.reward_unit = 10.0 ** math.floor(math.log10(abs(reward)))
-        extras.pop("is_success", None)
-        for name in "cost", "is_success":
-            if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):
-                extras[name] = extras.get(name, 0) + float(info[name])
-        return reward
 
-    def end_episode(self, episode_return: float, length: int, extras: dict[str, float] | None = None) -> None:
-        self.episodes += 1
-        for name, value in (({"cost": 0.0} if "cost" in self.extras else {}) | (extras or {})).items():
-            self.extras.setdefault(name, []).append(value)
-        self.window.append((episode_return, length))
-        self.worst_episode = min(self.worst_episode, (episode_return, self.step))
-        if self.step - self.last_row >= self.args.log_frequency:
-            self.log_episodes()
+def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (math.isfinite(value) and holds(value)):
+            raise BadInput(f"{flag(name)} must be {wanted}, not {value}.")
 
-    def log_episodes(self) -> None:
-        self.recent_return, length = np.mean(self.window, axis=0).tolist()
-        charts = dict(episodic_return=self.recent_return, episodic_length=length, episodes=self.episodes)
-        self.log(prefixed("charts", charts | {name: np.mean(seen) for name, seen in self.extras.items() if seen}))
-        self.window, self.extras, self.last_row = [], {name: [] for name in self.extras}, self.step
 
-    def end_training(self) -> None:
-        self.meter.bar.close()
-        if self.window:
-            self.log_episodes()
-        if self.args.eval_frequency and self.tests["step"] != self.step:
-            evaluate(self)
-        self.checkpoint()
+def require_memory(size: float, what: str, cure: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
+        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
+    if size > memory:
+        raise BadInput(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
 
-    def on_signal(self, number: int, frame: Any) -> None:
-        if self.signal == number == signal.SIGTERM and time.monotonic() < self.signalled + 5:
+
+# --------------------------------------------------------------------------------- errors, signals and the command line
+
+
+class BadInput(ValueError):
+    """Exit code 2. The message names the cause and the cure."""
+
+
+class RunError(Exception):
+    """A failure whose message says it all: exit code 1, no traceback."""
+
+
+class Stopped(BaseException):
+    """By a signal, with that exit code."""
+
+
+@contextlib.contextmanager
+def exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stop:
+        sys.exit(stop.args[0])
+    except BadInput as error:
+        fail(2, str(error))
+    except RunError as error:
+        fail(1, f"{error}.")
+    except SystemExit as error:  # an environment's exit() must not end with 0, which means PASS
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        fail(1, f"line {place.lineno} of {place.filename} called exit() before the work was done.")
+    except (MemoryError, RuntimeError) as error:  # torch has no type for running out of memory on the CPU
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        fail(1, "out of memory: lower --buffer-size, --batch-size, --pb-workers or --hidden-size.")
+
+
+def fail(code: int, message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(code) from None
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGINT and SIGTERM in a list. A second signal leaves at once."""
+    received, times = list[int](), list[float]()
+
+    def note(number: int, frame: object) -> None:
+        if received[:1] == [number] == [signal.SIGTERM] and time.monotonic() < times[0] + 5:
             return  # one request that came by two ways, from Slurm and from the job's script
-        if self.signal:
+        if received:
             os._exit(128 + number)
-        self.signal, self.signalled = number, time.monotonic()
+        received.append(number)
+        times.append(time.monotonic())
         with contextlib.suppress(OSError):
             os.write(2, b"\nStopping at the next checkpoint; a second signal leaves at once.\n")
 
-    def pause(self) -> None:
-        """Between episodes, where a run can be taken up again exactly."""
-        if (every := self.args.eval_frequency) and self.step // every > self.tests["step"] // every:
-            evaluate(self)
-        self.between_episodes(self)
-        if self.signal:
-            self.leave()
-        if self.step // self.args.checkpoint_frequency > self.saved_step // self.args.checkpoint_frequency:
-            self.checkpoint()
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                stack.callback(signal.signal, number, signal.signal(number, note))
+        yield received
 
-    def leave(self) -> NoReturn:
-        self.checkpoint()
-        say(f"Stopped at step {self.step:,}. To go on: {resume_command(self.args)}")
-        raise Exit(128 + self.signal)
 
-    def check_finite(self) -> None:
-        nets = [part for part in self.parts.values() if isinstance(part, nn.Module)]
-        values = [*self.agent.losses.values(), *(weight for net in nets for weight in net.parameters())]
-        if not all(torch.as_tensor(value).isfinite().all() for value in values):
-            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+PATIENCE = 60.0  # seconds in one call of the environment before that counts as a hang
 
-    def say(self, text: str) -> None:
-        say(text)
 
-    def lock(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(locked(self.dir))
+@contextlib.contextmanager
+def watching_for_hangs(signals: list[int]) -> Iterator[None]:
+    """Name a `step` or `reset` that does not return, and leave if a signal is waiting for it."""
+    watched, over = threading.get_ident(), threading.Event()
 
-    def checkpoint(self) -> None:
-        write_checkpoint(self)
-        self.saved_step = self.step
+    def watch() -> None:
+        earlier = None
+        while not over.wait(PATIENCE):
+            stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[watched])]
+            call = next((frame for frame in stack if frame.f_code.co_name in ("step", "reset")), None)
+            if call and call is earlier:
+                place = f"line {stack[0].f_lineno} of {stack[0].f_code.co_filename}, in process {os.getpid()}"
+                warn(f"the environment's {call.f_code.co_name} has hung at {place}")
+                if signals:
+                    os._exit(128 + signals[0])
+            earlier = call
 
-    def load(self) -> dict[str, int]:
-        return read_checkpoint(self)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
-    def save_policy(self, env: gym.Env) -> None:
-        policy, best = frozen(self.agent.policy), self.args.final_policy == "best" and self.progress() == 1
-        if best:
-            policy.net.load_state_dict(self.tests["best_weights"])
-            say(f"the best policy is that of step {self.tests['best_step']:,}")
-        write_policy(self.dir, policy_content(self, policy, env), self.meter.first_step)
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def resume_command(args: Args) -> str:
     if not args.typed:
         return f"main(Args(resume={args.run_dir!r}){', env_fn' if args.from_env_fn else ''})"
-    program = [sys.argv[0]] if Path(sys.argv[0]).suffix != ".py" else ["python", sys.argv[0]]
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [sys.argv[0]]
     return shlex.join([*program, "--resume", str(args.run_dir)])
 
 
 def in_our_words(words: list[str]) -> list[str]:
     """A command line as CleanRL or a W&B sweep writes it: with --flag=True, --save-model or --num-envs 1."""
-    fields = {field.name: field.type for field in dataclasses.fields(Args)} | {"save_model": bool}
+    switches = {field.name for field in dataclasses.fields(Args) if field.type is bool} | {"save_model"}
     ours, rest = [], list(words)
     while rest:
         word = rest.pop(0)
         name, equals, value = word.removeprefix("--").partition("=")
         name = name.replace("-", "_") if word.startswith("--") else ""
-        if fields.get(name) in (bool, Auto[bool]):
+        if name in switches:
             value = rest.pop(0) if not equals and rest and rest[0].lower() in ("true", "false") else value
             word = {"true": flag(name), "false": flag(f"no_{name}")}.get(value.lower(), word)
-        if name == "num_envs" and name not in fields:
+        if name == "num_envs":
             if (value if equals else rest and rest.pop(0)) != "1":
-                refuse(f"{SCRIPT} plays one environment: leave out --num-envs, or use ppo_baseline.py.")
+                fail(2, f"{SCRIPT} plays one environment: leave out --num-envs, or use ppo_baseline.py.")
         elif name.removeprefix("no_") != "save_model":  # the policy is always saved
             ours.append(word)
     return ours
 
 
+def read_flags(words: list[str]) -> Data:
+    """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
+    usual = defaults_for(Args(), "HalfCheetahEnv")
+    hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
+    views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
+    for field in dataclasses.fields(Args):
+        title, default = GROUPS.get(field.name, title), getattr(Args(), field.name)
+        if default is AUTO and field.name in usual:
+            default = f"{usual[field.name]} on {Args.env_id}"
+        hint = tyro.conf.arg(help_behavior_hint="" if default is None else f"(default: {default})")
+        kind: Value = str if field.name == "env_kwargs" else field.type
+        if field.name not in ("from_env_fn", "default_limit", "typed"):
+            views[title][field.name] = field.name, Annotated[kind | None, tyro.conf.DisallowNone, hint], None
+    make = functools.partial(dataclasses.make_dataclass, bases=(Args,), namespace={"__doc__": " "})
+    members = [(title, make(title, view.values())) for title, view in views.items()]
+    flags = dataclasses.make_dataclass("Flags", members, namespace={"__doc__": Args.__doc__})
+    groups = vars(tyro.cli(flags, args=in_our_words(words), config=(tyro.conf.OmitArgPrefixes,))).values()
+    return {name: value for group in groups for name, value in vars(group).items() if value is not None}
+
+
 def cli() -> NoReturn:
-    words = in_our_words(sys.argv[1:])
-    args = tyro.cli(Args, args=words)
-    names = (word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
-    args.typed = ("cli", *(name.removeprefix("no_") for name in names))
+    given = read_flags(sys.argv[1:])
     try:
-        with explained_failures():
-            code = main(args)
+        sys.exit(main(Args(**given, typed=("cli", *given))))
     except KeyboardInterrupt:  # before training began
-        code = 130
-    sys.exit(code)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#   "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "moviepy>=2.1", "mujoco>=3.2,<4.3", "numpy>=2.0",
-#   "pygame-ce>=2.5", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
+#   "filelock>=4.7", "gymnasium>=1.2,<2", "icu-sepsis>=2.0.1,<3", "imageio>=2.34", "moviepy>=2.1", "numpy>=2.0",
+#   "mujoco>=3.2,<4.3", "pygame-ce>=2.5", "torch>=2.9", "tqdm>=4.66", "tyro>=1.0,<2", "wandb>=0.32",
 # ]
 # ///
 """Soft Actor-Critic for Box or Discrete actions: PB-SAC without the PAC-Bayes cycle.
@@ -11,23 +11,18 @@
     python sac_baseline.py --env-id Sepsis/ICU-Sepsis-v2
 
 With the same seed it reaches the same weights as PB-SAC does with --pb-lambda 0.
-
-From the top: the settings, `main`, acting and the update, and the networks.
-Below the divider is what surrounds the algorithm: storage, environments, checks, resuming and the run folder.
-`load_policy(run_dir)` gives back a saved policy.
 """
 
+import ast
 import bisect
 import contextlib
 import copy
 import ctypes.util
 import dataclasses
 import difflib
-import fcntl
 import functools
 import hashlib
 import importlib.metadata
-import inspect
 import io
 import itertools
 import json
@@ -35,180 +30,170 @@ import math
 import os
 import random
 import re
-import select
 import shlex
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
+import typing
 import uuid
 import warnings
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, NoReturn, Self, TypedDict, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, NoReturn
 
+import filelock
 import gymnasium as gym
 import numpy as np
 import torch
 import tyro
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, flatdim
 from torch import Tensor, nn
 from tqdm import tqdm
 
 ALGORITHM = "sac_baseline"
-SCRIPT = Path(globals().get("__file__", ALGORITHM)).stem  # a renamed copy goes by its own name
-FORMAT = 1
+FILE = Path(globals().get("__file__", ALGORITHM))
+SCRIPT = FILE.stem  # a renamed copy goes by its own name
+SOURCE = FILE.read_bytes() if FILE.is_file() else b""  # each run keeps a copy
 
-# A setting left at AUTO takes its value from DEFAULTS, so every value that the user gives wins.
-AUTO: Any = None
-T = TypeVar("T")
-if TYPE_CHECKING:
-    Auto = Annotated[T, "filled in by set_up"]
-    Json = Any  # text or a dict; a dict after set_up
-else:
-    Auto = Annotated[tyro.conf.DisallowNone[T | None], tyro.conf.arg(help_behavior_hint="(default: automatic)")]
-    Json = Annotated[str, tyro.conf.arg(metavar="JSON")]
+Value = Any  # an observation, action or reward, whose type the environment decides
+Data = dict[str, Any]  # the environment's `info` or arguments, or the content of a file
+EnvFn = Callable[..., gym.Env]
+AUTO: Value = None  # a setting left at this is filled in for the environment at hand, so a given value always wins
 
 
-class UsualInt(int):
-    """A default that the preset may replace. Its type tells it from the same number given by the user."""
-
-    is_default = True
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Args:
     """Train SAC on an environment with Box or Discrete actions."""
 
-    exp_name: str = SCRIPT
-    """name of the experiment"""
+    env_id: str = "HalfCheetah-v5"
+    """a Gymnasium id; module:Name-v0 imports your module first"""
+    total_timesteps: int = AUTO
+    """stop after this many steps"""
     seed: int = 1
     """seed of every random stream in the run"""
-    torch_deterministic: bool = True
-    """ask cuDNN for repeatable results"""
-    cuda: bool = True
-    """train on an accelerator if torch finds one"""
-    threads: Auto[int] = AUTO
-    """torch threads in the training process: half of the cores allowed, at most 4"""
+    run_dir: str | None = None
+    """where the run's files go, instead of a new folder under runs/"""
+    resume: str | None = None
+    """go on with the run in this folder"""
     track: bool = False
     """log to Weights & Biases"""
+
+    preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
+    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: the paper's settings; auto: by the task"""
+    hidden_size: int = AUTO
+    """width of the two hidden layers"""
+    gamma: float = AUTO
+    """discount factor"""
+    buffer_size: int = AUTO
+    """observations that the replay buffer holds"""
+    batch_size: int = AUTO
+    """transitions in one update"""
+    learning_starts: int = AUTO
+    """steps of random actions before the first update"""
+    tau: float = AUTO
+    """how far the target critics move towards the critics in one update"""
+    target_network_frequency: int = 1
+    """steps between updates of the target critics"""
+    policy_lr: float = AUTO
+    """learning rate of the actor"""
+    q_lr: float = AUTO
+    """learning rate of the critics and of alpha"""
+    anneal_lr: bool = AUTO
+    """lower the critics' learning rate linearly over the run"""
+    update_frequency: int = AUTO
+    """steps between critic updates"""
+    gradient_steps: int = 1
+    """critic updates each time that one is due"""
+    policy_frequency: int = AUTO
+    """N: the actor gets N updates after every N critic updates"""
+    policy_updates: int | None = AUTO
+    """give the actor this many updates each time, instead of N"""
+    n_step: int = AUTO
+    """steps whose rewards are summed in the critics' target"""
+    alpha: float = AUTO
+    """weight of the entropy bonus; with --autotune, its starting value"""
+    alpha_decay: float = AUTO
+    """without --autotune, alpha falls linearly to this fraction of itself"""
+    autotune: bool = AUTO
+    """tune alpha towards a target entropy"""
+    target_entropy_scale: float = AUTO
+    """the target entropy: minus this for each dimension of a Box, or this share of the most that a Discrete allows"""
+    backup_entropy: bool = AUTO
+    """count the entropy bonus in the critics' target"""
+    layer_norm: bool = AUTO
+    """a LayerNorm after each hidden layer of the critics, for Box actions"""
+    norm_rewards: bool = AUTO
+    """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
+    shrink_rewards: bool = AUTO
+    """once a reward passes 1,000, learn from rewards in units of the largest one's power of ten; logs stay raw"""
+    norm_obs: bool = AUTO
+    """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
+    q_init: float = AUTO
+    """what a table of Q-values starts at"""
+
+    eval_frequency: int = AUTO
+    """steps between tests of the deterministic policy, whose best is kept; 0 for none"""
+    eval_episodes: int = 10
+    """episodes in each of those tests, which no certificate counts"""
+    final_policy: Literal["last", "best"] = AUTO
+    """which becomes policy.pt"""
+
+    env_kwargs: Data = dataclasses.field(default_factory=dict)
+    """arguments for gym.make, as JSON"""
+    max_episode_steps: int = AUTO
+    """time limit of an episode: the environment's own, or 1,000 if it has none"""
+    total_episodes: int | None = AUTO
+    """stop after this many episodes, if that comes first"""
+    action_mask: bool = AUTO
+    """take only the actions that a mask allows: in info, in the observation, or from action_masks()"""
+
+    exp_name: str = SCRIPT
+    """name of the experiment"""
     wandb_project_name: str = "pb-sac"
     """W&B project"""
     wandb_entity: str | None = None
     """W&B user or team"""
     capture_video: bool = False
     """record some training episodes in the run folder"""
-    run_dir: str | None = None
-    """where the run's files go, instead of a new folder under runs/"""
-    resume: str | None = None
-    """go on with the run in this folder"""
-    checkpoint_frequency: Auto[int] = AUTO
-    """steps between checkpoints; each waits for the end of an episode"""
-    log_frequency: Auto[int] = AUTO
+    log_frequency: int = AUTO
     """steps between rows of metrics"""
-    env_id: str = "HalfCheetah-v5"
-    """a Gymnasium id; module:Name-v0 imports your module first"""
-    env_kwargs: Json = "{}"
-    """arguments for gym.make"""
-    max_episode_steps: Auto[int] = AUTO
-    """time limit of an episode: the environment's own, or 1,000 if it has none"""
-    total_timesteps: Auto[int] = AUTO
-    """stop after this many steps"""
-    total_episodes: Auto[int] = AUTO
-    """stop after this many episodes, if that comes first"""
-
-    preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
-    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: the paper's settings; auto: by the task.
-    Humanoid, Walker2d and HalfCheetah get fast, under which `DEFAULTS` replaces some of the defaults shown here"""
-    hidden_size: int = UsualInt(256)
-    """width of the two hidden layers"""
-    buffer_size: Auto[int] = AUTO
-    """observations that the replay buffer holds"""
-    gamma: Auto[float] = AUTO
-    """discount factor"""
-    tau: Auto[float] = AUTO
-    """how far the target critics move towards the critics in one update"""
-    batch_size: Auto[int] = AUTO
-    """transitions in one update"""
-    learning_starts: Auto[int] = AUTO
-    """steps of random actions before the first update"""
-    policy_lr: Auto[float] = AUTO
-    """learning rate of the actor"""
-    q_lr: Auto[float] = AUTO
-    """learning rate of the critics and of alpha"""
-    anneal_lr: Auto[bool] = AUTO
-    """lower the critics' learning rate linearly over the run"""
-    update_frequency: Auto[int] = AUTO
-    """steps between critic updates"""
-    policy_frequency: Auto[int] = AUTO
-    """N: the actor gets N updates after every N critic updates"""
-    policy_updates: int | None = None
-    """give the actor this many updates each time, instead of N"""
-    target_network_frequency: int = 1
-    """steps between updates of the target critics"""
-    alpha: Auto[float] = AUTO
-    """weight of the entropy bonus; with --autotune, its starting value"""
-    alpha_decay: Auto[float] = AUTO
-    """without --autotune, alpha falls linearly to this fraction of itself"""
-    autotune: Auto[bool] = AUTO
-    """tune alpha towards a target entropy"""
-    target_entropy_scale: Auto[float] = AUTO
-    """the target entropy: minus this for each dimension of a Box, or this share of the most that a Discrete allows"""
-    backup_entropy: Auto[bool] = AUTO
-    """count the entropy bonus in the critics' target"""
-    action_mask: Auto[bool] = AUTO
-    """take only the actions that a mask allows: in info, in the observation, or from action_masks()"""
-    q_init: Auto[float] = AUTO
-    """what a table of Q-values starts at"""
-
-    from_env_fn: tyro.conf.Suppress[bool] = False
-    """set by `main`: the environment came from the caller's function, and no id rebuilds it"""
-    typed: tyro.conf.Suppress[tuple[str, ...]] = ()
-    """the settings named on the command line, which --resume checks even if they equal a default"""
-
-    _: dataclasses.KW_ONLY
-    eval_frequency: Auto[int] = AUTO
-    """steps between tests of the deterministic policy, whose best is kept; by default never, unless a flag needs it"""
-    eval_episodes: int = 10
-    """episodes in each of those tests, which no certificate counts"""
-    final_policy: Auto[Literal["last", "best"]] = AUTO
-    """which becomes policy.pt: the last, or under --preset fast the best"""
-    norm_obs: Auto[bool] = AUTO
-    """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
-    shrink_rewards: Auto[bool] = AUTO
-    """once a reward passes 1,000, learn from rewards in units of the largest one's power of ten; logs stay raw"""
-    norm_rewards: Auto[bool] = AUTO
-    """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
-    n_step: int = UsualInt(1)
-    """steps whose rewards are summed in the critics' target"""
-    layer_norm: Auto[bool] = AUTO
-    """a LayerNorm after each hidden layer of the critics, for Box actions"""
+    checkpoint_frequency: int = AUTO
+    """steps between checkpoints; each waits for the end of an episode"""
+    threads: int = AUTO
+    """torch threads in the training process: half of the cores allowed, at most 4"""
+    cuda: bool = True
+    """train networks on a CUDA device if there is one"""
+    device: str = AUTO
+    """or train them on this device of torch's, such as mps"""
+    torch_deterministic: bool = True
+    """ask cuDNN for repeatable results"""
     onednn: bool = False
     """multiply the updates' matrices with oneDNN and not MKL; a little faster on Intel processors with AMX"""
-    default_limit: tyro.conf.Suppress[bool] = False
-    """set by `main`: neither the user nor the environment chose the time limit"""
 
-    def check(self, env: gym.Env) -> None:
-        refuse_multi_discrete(self, env)
-        check_sac(self)
-        if self.layer_norm and kind_of(env) != "box":
-            refuse("--layer-norm is for Box actions.")
-        require(self, "q_init", math.isfinite, "a finite number")
+    # These three are no flags.
+    from_env_fn: bool = False  # the caller's function builds the environment, and no id does
+    default_limit: bool = False  # neither the user nor the environment chose the time limit
+    typed: tuple[str, ...] = ()  # --resume checks these settings even if they equal a default
 
 
-# The paper's settings for SAC. They are the defaults too, except where a row of DEFAULTS does better.
+# In --help, each of these settings opens a group.
+GROUPS = dict(env_id="main", preset="learning", eval_frequency="test", env_kwargs="environment", exp_name="run")
+
 PAPER = dict(
     buffer_size=1_000_000, gamma=0.99, tau=0.005, batch_size=256, learning_starts=5_000, policy_lr=3e-4, q_lr=1e-3,
     anneal_lr=False, update_frequency=1, policy_frequency=2, alpha=0.2, alpha_decay=1.0, autotune=True,
     backup_entropy=True, q_init=0.0, action_mask=False,
 )  # fmt: skip
-
-# Later rows override earlier ones: "all", the kind of environment, "sepsis" on ICU-Sepsis, the preset, and
-# its rows for that kind and task. --preset auto is fast on the tasks that have a row, where it was measured.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "all": PAPER | dict(checkpoint_frequency=20_000, log_frequency=100, action_mask=True, target_entropy_scale=0.5),
+# Later rows override earlier ones: "all", the kind of environment, the task, the preset, and its rows for those two.
+# --preset auto is fast on the tasks that have such a row, which are those where it was measured.
+DEFAULTS: dict[str, Data] = {
+    "all": PAPER | dict(
+        checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
+        hidden_size=256, n_step=1, target_entropy_scale=0.5, layer_norm=False, norm_rewards=False,
+    ),
     "box": dict(total_timesteps=1_000_000, target_entropy_scale=1.0),
     "vector": dict(
         total_timesteps=60_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
@@ -220,12 +205,13 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         alpha=0.05, alpha_decay=0.02, q_init=1.0,
         backup_entropy=False,  # or the bonus would pay the agent for never ending an episode
     ),
-    "sepsis": dict(
+    "ICUSepsisEnv": dict(
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
         buffer_size=5_000_000, gamma=1.0, batch_size=8_192, update_frequency=1_024, tau=0.08, policy_lr=0.3, q_lr=3e-3,
         alpha=0.01, alpha_decay=0.4,
     ),
     "fast": dict(final_policy="best", eval_frequency=25_000),
+    "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
     "fast box": dict(
         norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8, policy_updates=1,
         policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5,
@@ -233,196 +219,134 @@ DEFAULTS: dict[str, dict[str, Any]] = {
     "fast HumanoidEnv": dict(hidden_size=128),
     "fast Walker2dEnv": {},
     "fast HalfCheetahEnv": dict(n_step=1, update_frequency=4, tau=0.02, target_entropy_scale=1.0),
-    "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "cleanrl table": dict(backup_entropy=True),
-    "cleanrl sepsis": dict(backup_entropy=False),
+    "cleanrl ICUSepsisEnv": dict(backup_entropy=False),
     "paper": PAPER | dict(norm_obs=False, shrink_rewards=False),
 }  # fmt: skip
 
 
-def main(args: Args, env_fn: "EnvFn | None" = None) -> int:
-    args, env, make_env, device = set_up(args, env_fn)
-    agent = make_agent(args, env, device)
-    buffer = ReplayBuffer(args.buffer_size, env, device)
-
-    with Run(args, env, agent, buffer) as run:
-        for _ in collect(run.env, agent, buffer, run):
-            agent.learn(buffer, run)
-        return hand_over(run, make_env)
+# -------------------------------------------------------------------------------------------------------- training loop
 
 
-def make_agent(args: Args, env: gym.Env, device: torch.device) -> "SAC":
-    if kind_of(env) == "box":
-        return SAC(args, GaussianActor(env, args, device), ContinuousCritics(env, args))
-    return SAC(args, CategoricalActor(env, args, device), DiscreteCritics(env, args))
+def main(args: Args, env_fn: EnvFn | None = None) -> int:
+    """Train, and save the policy. Returns 0."""
+    with exit_codes(), contextlib.ExitStack() as cleanup:
+        args, env, _ = set_up(args, env_fn, cleanup)
+        agent, buffer = SAC(args, env), ReplayBuffer(args, env)
+        run = Run(args, env, cleanup, agent, buffer)
+        policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
+
+        while True:
+            # All but learning happens here, between episodes, from where a run can be resumed exactly.
+            if run.test_is_due():
+                run.keep_if_best(evaluate(args, env, policy, progress.step))
+            if run.finished():
+                return hand_over(run)
+            run.pause()  # for checkpoints and signals
+
+            # Play one episode, and learn on the way. All of its randomness comes from its number.
+            rng = np.random.default_rng(seed_for(args.seed, "agent", progress.episodes))
+            obs, mask = policy.observe(*reset(training_env, args.seed, "train", progress.episodes))
+            buffer.add(obs, mask, first=True)
+            episode, done = Tally(), False
+            while not done and progress.step < args.total_timesteps:
+                action = policy.explore(obs, mask, rng, uniform=progress.step < args.learning_starts)
+                progress.step += 1
+                next_obs, reward, terminated, truncated, info = training_env.step(policy.to_env(action))
+                obs, mask = policy.observe(next_obs, {} if terminated else info)  # a terminal state may allow nothing
+                reward = episode.add(reward, info)
+                done = terminated or truncated or len(episode.rewards) == args.max_episode_steps
+                buffer.add(obs, mask, action, reward, terminated)
+                agent.reward_scale.update(reward, done)
+                if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
+                    with onednn_products(args.onednn):
+                        for _ in range(args.gradient_steps):
+                            agent.update(buffer, rng, progress)
+                if progress.step % args.log_frequency == 0:
+                    run.log_losses(agent.losses)
+            if done:
+                run.end_episode(episode)
 
 
-# -------------------------------------------------------------------------------------------------- acting and learning
+# ----------------------------------------------------------------------------------------------------- SAC and networks
 
 
-class Batch(NamedTuple):
-    obs: Tensor
-    mask: Tensor
-    action: Tensor
-    reward: Tensor  # (B,)
-    terminated: Tensor  # (B,); a time limit does not count
-    next_obs: Tensor
-    next_mask: Tensor
+class SAC(nn.Module):
+    """Soft Actor-Critic (Haarnoja et al., 2018). A checkpoint holds every attribute that you give it."""
 
-
-class NStepBatch(Batch):
-    """`reward` is the discounted sum over several steps, and `next_obs` is where they end."""
-
-    discount: Tensor  # (B,); gamma to the power of their number
-
-
-def collect(env: gym.Env, agent: Any, buffer: "ReplayBuffer", run: "Run") -> Iterator[float]:
-    """Play training episodes into the buffer until the run is over, and yield each step's reward."""
-    policy = agent.policy
-    run.between_episodes(run)
-    while run.progress() < 1 and not run.stopped:
-        obs, info = env.reset(seed=episode_seed(env, run.args.seed, "train", run.episodes))
-        features, mask = policy.observe(obs, info)
-        buffer.add(features, mask, first=True)
-        episode_return, length, extras, done = 0.0, 0, dict[str, float](), False
-        while not done:
-            action = agent.explore(features, mask, run)
-            run.step += 1
-            obs, reward, terminated, truncated, info = env.step(policy.to_env(action))
-            reward = run.take_in(reward, info, extras)
-            features, mask = policy.observe(obs, {} if terminated else info)  # a terminal state may allow nothing
-            buffer.add(features, mask, action, reward, terminated)
-            episode_return, length, done = episode_return + reward, length + 1, terminated or truncated
-            run.in_episode = not done and run.step < run.args.total_timesteps
-            yield reward
-            if run.step % run.args.log_frequency == 0:
-                run.log_losses(agent.losses)
-            if run.step == run.args.total_timesteps and not done:
-                return
-        run.end_episode(episode_return, length, extras)
-        run.pause()
-
-
-def next_batch(buffer: "ReplayBuffer", net: Any, rng: np.random.Generator, run: "Run") -> Batch:
-    """A batch to learn from. Now and then, the network's statistics first take in the newest observations."""
-    first = next(net.children(), None)
-    if isinstance(first, Normalize) and (not first.count or buffer.written - first.count >= 256):
-        first.update(buffer.observations_since(int(first.count)))
-    args, steps = run.args, getattr(run.args, "n_step", 1)
-    batch = (
-        buffer.sample_sums(args.batch_size, rng, steps, args.gamma)
-        if steps > 1
-        else buffer.sample(args.batch_size, rng)
-    )
-    batch.reward.div_(run.reward_unit)
-    return batch
-
-
-def annealed(rate: float, run: "Run") -> float:
-    """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
-    return rate * max(1 - run.schedule(), 0.02)
-
-
-@dataclasses.dataclass
-class ReturnSpread:
-    """The deviation of the running discounted return, over all steps so far: the unit of --norm-rewards."""
-
-    running: float = 0.0
-    count: int = 0
-    mean: float = 0.0
-    var: float = 0.0
-
-    def update(self, reward: float, gamma: float, in_episode: bool) -> float:
-        value, self.count = gamma * self.running + reward, self.count + 1
-        self.running, shift = value if in_episode else 0.0, value - self.mean
-        self.mean += shift / self.count
-        self.var += (shift * (value - self.mean) - self.var) / self.count
-        return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
-
-
-class SAC:
-    """Soft Actor-Critic (Haarnoja et al., 2018). All that depends on the kind of action is in the actor."""
-
-    def __init__(self, args: Args, policy: Any, critics: nn.Module) -> None:
-        self.args, self.policy, self.critics = args, policy, critics.to(policy.device)
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        self.args, self.policy = args, make_policy(args, env)
+        self.critics = (ContinuousCritics if kind_of(env) == "box" else DiscreteCritics)(args, env)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = torch.tensor(args.alpha, device=policy.device).log().requires_grad_(args.autotune)
-        self.target_weights: list[Tensor] = list(self.targets.parameters())
-        self.actor_optimizer = Adam(policy.net.parameters(), args.policy_lr)
-        self.critic_optimizer = Adam(self.critics.parameters(), args.q_lr)
-        self.alpha_optimizer = Adam([self.log_alpha], args.q_lr)
-        self.rng, self.spread = np.random.default_rng(seed_for(args.seed, "agent")), ReturnSpread()
-        self.losses: dict[str, Any] = {}  # tensors or numbers; the mean of each is logged as losses/NAME
+        self.log_alpha = nn.Parameter(torch.tensor(args.alpha).log(), requires_grad=args.autotune)
+        self.to(args.device)
+        self.actor_optimizer = adam(self.policy.parameters(), args.policy_lr)
+        self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
+        self.critic_optimizer = adam(self.critics.parameters(), args.q_lr)
+        self.reward_scale, self.updates = RewardScale(args), 0
+        self.losses: dict[str, Tensor | float] = {}  # the mean of each is logged as losses/NAME
 
-    def explore(self, features: Any, mask: np.ndarray, run: "Run") -> Any:
-        return self.policy.explore(features, mask, self.rng, run.step < self.args.learning_starts)
-
-    def critic_loss(self, batch: Batch) -> Tensor:
+    def critic_loss(self, batch: "Batch") -> Tensor:
         with torch.no_grad():
             next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs, batch.next_mask)
             if self.args.backup_entropy:
                 next_value = next_value - self.log_alpha.exp() * next_log_prob
-            discount = batch.discount if isinstance(batch, NStepBatch) else self.args.gamma
-            target = batch.reward + discount * next_value.masked_fill(batch.terminated, 0)  # (B,)
-        q = self.critics(normalized(self.policy.net, batch.obs), batch.action)  # (critics, B)
+            target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,)
+        q = self.critics(normalized(self.policy, batch.obs), batch.action)  # (critics, B)
+        require_shape(batch.reward.shape, q=q[0], target=target)
         errors = (q - target).square().mean(1)
-        values, losses = q.detach(), errors.detach()
-        self.losses.update(qf1_values=values[0], qf2_values=values[-1], qf1_loss=losses[0], qf2_loss=losses[-1])
-        self.losses.update(qf_loss=losses)
+        self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
         return errors.sum()
 
-    def actor_loss(self, batch: Batch) -> Tensor:
+    def actor_loss(self, batch: "Batch") -> Tensor:
         """The actor's loss plus alpha's; each reaches only its own parameters."""
         alpha = self.log_alpha.exp()
         q, log_prob = self.policy.evaluate(self.critics, batch.obs, batch.mask)
+        require_shape(batch.reward.shape, q=q, log_prob=log_prob)
         loss = (alpha.detach() * log_prob - q).mean()
-        self.losses.update(actor_loss=loss.detach(), alpha=alpha.detach())
+        self.losses.update(actor_loss=loss, alpha=alpha)
         if not self.args.autotune:
             return loss
         target_entropy = self.args.target_entropy_scale * self.policy.reference_entropy(batch.mask)
         alpha_loss = -alpha * (log_prob.detach() + target_entropy).mean()
-        self.losses.update(alpha_loss=alpha_loss.detach())
+        self.losses.update(alpha_loss=alpha_loss)
         return loss + alpha_loss
 
-    def learn(self, buffer: "ReplayBuffer", run: "Run") -> None:
-        args = self.args
-        if args.norm_rewards:
-            run.reward_unit = self.spread.update(buffer.last_reward(), args.gamma, run.in_episode)
-        if run.step % args.update_frequency == 0 and run.step > args.learning_starts:
-            with onednn_products(args.onednn):
-                self.update(buffer, run)
-
-    def update(self, buffer: "ReplayBuffer", run: "Run") -> None:
+    def update(self, buffer: "ReplayBuffer", rng: np.random.Generator, progress: "Progress") -> None:
         args = self.args
         if args.anneal_lr:
-            self.critic_optimizer.lr = annealed(args.q_lr, run)
+            self.critic_optimizer.param_groups[0]["lr"] = annealed(args.q_lr, progress.schedule())
         if not args.autotune:
-            self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * run.schedule())).log_()
-        batch = next_batch(buffer, self.policy.net, self.rng, run)
-        descend(self.critic_loss(batch), self.critic_optimizer)
-        if run.step // args.update_frequency % args.policy_frequency == 0:
-            optimizers = [self.actor_optimizer, self.alpha_optimizer] if args.autotune else [self.actor_optimizer]
+            self.log_alpha.fill_(args.alpha * (1 - (1 - args.alpha_decay) * progress.schedule())).log_()
+        update_statistics(self.policy, buffer)
+        batch = buffer.sample(args.batch_size, rng)
+
+        self.critic_optimizer.zero_grad()
+        self.critic_loss(batch).backward()
+        self.critic_optimizer.step()
+        self.updates += 1
+
+        if self.updates % args.policy_frequency == 0:
+            self.critics.requires_grad_(False)  # which spares autograd their gradients
             for _ in range(args.policy_updates or args.policy_frequency):
-                descend(self.actor_loss(batch), *optimizers)
-        if run.step % args.target_network_frequency < args.update_frequency:
-            with torch.no_grad():
-                torch._foreach_lerp_(self.target_weights, self.critic_optimizer.weights, args.tau)
+                self.actor_optimizer.zero_grad()
+                self.actor_loss(batch).backward()
+                self.actor_optimizer.step()
+            self.critics.requires_grad_(True)
 
-    def parts(self) -> dict[str, Any]:
-        """All that a checkpoint must hold."""
-        nets = dict(actor=self.policy.net, critics=self.critics, targets=self.targets, log_alpha=self.log_alpha)
-        optimizers = self.actor_optimizer.state + self.critic_optimizer.state + self.alpha_optimizer.state
-        spread = {"spread": vars(self.spread)} if self.args.norm_rewards else {}
-        return nets | dict(optimizers=optimizers, rng=self.rng) | spread
+        if progress.step % args.target_network_frequency < args.update_frequency:
+            move_towards(self.targets, self.critics, args.tau)
 
 
-# ------------------------------------------------------------------------------------------------------------- networks
+def make_policy(args: Args, env: gym.Env) -> "GaussianActor | CategoricalActor":
+    return (GaussianActor if kind_of(env) == "box" else CategoricalActor)(args, env)
 
 
-def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    require_memory(64 * (inputs + hidden + outputs) * hidden, "A network", "lower --hidden-size")
+def mlp(inputs: int, hidden: int, outputs: int, normalize: bool = False) -> nn.Sequential:
     return nn.Sequential(
+        *([Normalize(inputs)] if normalize else []),
         nn.Linear(inputs, hidden),
         nn.ReLU(inplace=True),
         nn.Linear(hidden, hidden),
@@ -431,223 +355,25 @@ def mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
     )
 
 
-class Normalize(nn.Module):
-    """Standardises by running statistics. They are buffers, so they are saved with the policy and stay fixed in use."""
-
-    mean: Tensor
-    var: Tensor
-    count: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        for name, value in dict(mean=torch.zeros(size), var=torch.ones(size), count=torch.tensor(0)).items():
-            self.register_buffer(name, value)
-
-    def update(self, x: Tensor) -> None:
-        self.count += len(x)
-        share, shift = len(x) / self.count, x.mean(0) - self.mean
-        self.var += share * (x.var(0, correction=0) - self.var + (1 - share) * shift**2)
-        self.mean += share * shift
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
-
-
-def with_normalize(net: nn.Sequential, env: gym.Env, wanted: bool) -> nn.Sequential:
-    return nn.Sequential(Normalize(gym.spaces.flatdim(env.observation_space)), *net) if wanted else net
-
-
-def normalized(net: Any, obs: Tensor) -> Tensor:
-    """Observations as the network's first weights see them. The critics see them so too."""
-    return net[0](obs) if isinstance(net, nn.Sequential) and isinstance(net[0], Normalize) else obs
-
-
-class Table(nn.Module):
-    """One row of values for each state."""
-
-    def __init__(self, env: gym.Env, value: float = 0.0) -> None:
-        super().__init__()
-        shape = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
-        cure = "give the observations as a Box of features"  # counting Adam's state, targets and checkpoints
-        require_memory(128 * math.prod(shape), f"Learning a table of {shape[0]:,} by {shape[1]:,}", cure)
-        self.weight = nn.Parameter(torch.full(shape, float(value)))
-
-    def forward(self, states: Tensor) -> Tensor:
-        return self.weight.index_select(0, states)
-
-
-class ContinuousPolicy:
-    """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
-
-    def __init__(self, net: nn.Module, observation_space: gym.Space, action_space: Any, scaling: str = "tanh") -> None:
-        self.net, self.device = net, next(net.parameters()).device
-        self.observation_space, self.action_space = observation_space, action_space
-        self.low, self.high = action_space.low.ravel().astype(float), action_space.high.ravel().astype(float)
-        self.scaling, self.action_mask, self.mask_source = scaling, False, "info"
-        self.mask = np.zeros(0, dtype=bool)  # a Box has no actions to mask
-
-    def observe(self, obs: Any, info: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        return flatten(self.observation_space, obs), self.mask
-
-    def outputs(self, features: np.ndarray) -> np.ndarray:
-        return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
-
-    def to_env(self, action: np.ndarray) -> np.ndarray:
-        if math.isnan(action.sum()):
-            raise RunError("the policy has diverged: its action is NaN")
-        scaled = (self.low + (self.high - self.low) * (action + 1) / 2).clip(self.low, self.high)
-        return scaled.astype(self.action_space.dtype).reshape(self.action_space.shape)
-
-    def decide(self, features: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        mean = self.outputs(features)[: len(self.low)]
-        return self.to_env(np.tanh(mean) if self.scaling == "tanh" else mean)
-
-    def __call__(self, obs: Any, info: dict[str, Any]) -> np.ndarray:
-        """The deterministic action: what is deployed and certified."""
-        return self.decide(*self.observe(obs, info))
-
-
-class DiscretePolicy:
-    """A table or network that scores each action of a Discrete. In here, states and actions count from 0."""
-
-    def __init__(self, net: Any, observation_space: Any, action_space: Any, action_mask: bool) -> None:
-        self.net, self.device, self.tabular = net, next(net.parameters()).device, isinstance(net, Table)
-        self.observation_space, self.action_space = observation_space, action_space
-        self.size, self.start = gym.spaces.flatdim(action_space), action_space.start.tolist()
-        self.scaling, self.action_mask = "argmax", action_mask
-        self.mask_source = "observation" if action_mask and has_mask(observation_space) else "info"
-        self.masks: dict[tuple[int, ...] | None, np.ndarray] = {None: np.ones(self.size, dtype=bool)}
-        if self.tabular:
-            self.states = range(int(observation_space.start), int(observation_space.start + observation_space.n))
-
-    def observe(self, obs: Any, info: dict[str, Any]) -> tuple[Any, np.ndarray]:
-        if self.mask_source == "observation" and np.any(obs["action_mask"]):  # a last one may allow nothing
-            info = {"action_mask": obs["action_mask"]} | info
-        mask = self.allowed(info if self.action_mask else {})
-        if not self.tabular:
-            return flatten(self.observation_space, obs), mask
-        if not self.states.start <= obs < self.states.stop:
-            raise RunError(f"the environment gave the observation {obs}, which is not in {self.observation_space}")
-        return int(obs) - self.states.start, mask
-
-    def allowed(self, info: dict[str, Any]) -> np.ndarray:
-        if "admissible_actions" in info:
-            key = tuple(info["admissible_actions"])
-            if (known := self.masks.get(key)) is not None:
-                return known
-            mask = np.isin(np.arange(self.size) + self.start, key)
-            if mask.sum() < len(set(key)) or np.array(key).dtype == bool:
-                raise RunError(f'info["admissible_actions"] must list actions of {self.action_space}, not {key}')
-            if mask.any() and len(self.masks) < 10_000:
-                self.masks[key] = mask
-        elif "action_mask" in info:
-            parts = info["action_mask"]  # a MultiDiscrete's may come as one for each dimension
-            mask = np.array(np.hstack(parts) if isinstance(parts, tuple | list) and parts else parts, dtype=bool)
-            if mask.shape != (self.size,):
-                raise RunError(f'info["action_mask"] has shape {mask.shape}, and there are {self.size} actions')
-        else:
-            return self.masks[None]
-        if not mask.any():
-            raise RunError("the action mask allows nothing in a state that is not terminal")
-        return mask
-
-    def outputs(self, features: Any) -> np.ndarray:
-        if self.tabular:
-            return self.net.weight.data.numpy()[features]
-        return self.net(torch.as_tensor(features, device=self.device)).numpy(force=True)
-
-    def best(self, scores: np.ndarray, mask: np.ndarray) -> Any:
-        return np.where(mask, scores, -np.inf).argmax(-1)
-
-    def to_env(self, action: Any) -> int:
-        return int(action) + self.start
-
-    def decide(self, features: Any, mask: np.ndarray) -> int:
-        return self.to_env(self.best(self.outputs(features), mask))
-
-    def __call__(self, obs: Any, info: dict[str, Any]) -> int:
-        """The deterministic action: what is deployed and certified."""
-        if self.mask_source == "method" and not info.keys() & {"action_mask", "admissible_actions"}:
-            raise RunError('the policy was trained with masks: give it info | {"action_mask": env.action_masks()}')
-        return self.decide(*self.observe(obs, info))
-
-
-class GaussianActor(ContinuousPolicy):
-    """SAC's tanh-squashed Gaussian. The network gives the means, then the log standard deviations."""
-
-    def __init__(self, env: gym.Env, args: Args, device: torch.device) -> None:
-        inputs, self.size = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space)
-        net = with_normalize(mlp(inputs, args.hidden_size, 2 * self.size), env, args.norm_obs)
-        super().__init__(net.to(device), env.observation_space, env.action_space)
-
-    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Reparameterised actions (B, A) and their log-probabilities (B,)."""
-        mean, log_std = outputs.chunk(2, dim=-1)
-        log_std = 3.5 * log_std.tanh() - 1.5  # within [-5, 2]; `explore` repeats this
-        noise = torch.randn_like(mean)
-        raw = torch.addcmul(mean, log_std.exp(), noise)
-        # log(1 - tanh(x)^2) = log 4 - 2 log(e^x + e^-x), which stays finite where tanh saturates
-        log_probs = 2 * torch.logaddexp(raw, -raw) - log_std - noise * noise / 2
-        return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
-
-    def explore(self, features: np.ndarray, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
-        if uniform:
-            return rng.uniform(-1, 1, self.size)
-        mean, log_std = self.quick_outputs(features).reshape(
-            2, -1
-        )  # `sample` for one action, at a fraction of its cost
-        return np.tanh(mean + np.exp(3.5 * np.tanh(log_std) - 1.5) * rng.standard_normal(self.size))
-
-    def quick_outputs(self, features: np.ndarray) -> np.ndarray:
-        """For training's actions. With `Normalize`, torch's cost for each call would be a seventh of a fast run."""
-        if "numpy_net" not in vars(self):
-            wanted = self.device.type == "cpu" and isinstance(next(self.net.children(), None), Normalize)
-            self.numpy_net = in_numpy(self.net) if wanted else None
-        return (self.numpy_net or self.outputs)(features)
-
-    def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
-        action, log_prob = self.sample(self.net(obs))
-        return critics(normalized(self.net, obs), action).amin(0), log_prob
-
-    def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor, mask: Tensor) -> Tensor:
-        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
-        return critics(normalized(self.net, obs), outputs[:, : self.size].tanh()).amin(0)
-
-    def best(self, outputs: np.ndarray, mask: np.ndarray) -> np.ndarray:
-        return np.tanh(outputs[: self.size])
-
-    def reference_entropy(self, mask: Tensor) -> float:
-        return -self.size
-
-
 class Critic(nn.Module):
-    """A Q-network: (B, O) and (B, A) to (B,). The first layer is split, so that the actor's update computes no
-    gradient for the observations. Weights are stored as (inputs, outputs), which spares the transposes."""
+    """A Q-network: observations (B, O) and actions (B, A) to values (B,). Any module that does so can take its place.
 
-    def __init__(self, features: int, actions: int, hidden: int) -> None:
+    It is a tenth faster than nn.Linear on the joined input: the first layer is split, so that the actor's update
+    computes no gradient for the observations, and weights are stored as (inputs, outputs).
+    """
+
+    def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
+        hidden, inputs = args.hidden_size, features + actions
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
 
-        self.w_obs, self.w_action = (weights(size, hidden, fan_in=features + actions) for size in (features, actions))
-        self.b1 = weights(hidden, fan_in=features + actions)
+        self.w_obs, self.w_action = weights(features, hidden, fan_in=inputs), weights(actions, hidden, fan_in=inputs)
+        self.b1 = weights(hidden, fan_in=inputs)
         self.w2, self.b2 = weights(hidden, hidden), weights(hidden)
         self.w3, self.b3 = weights(hidden), weights(1)
-
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action).relu_()
-        x = torch.addmm(self.b2, x, self.w2).relu_()
-        return torch.addmv(self.b3, x, self.w3)
-
-
-class LayerNormCritic(Critic):
-    """With a LayerNorm after each hidden layer, which keeps the values in bounds at a high learning rate."""
-
-    def __init__(self, features: int, actions: int, hidden: int) -> None:
-        super().__init__(features, actions, hidden)
-        self.norm1, self.norm2 = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
+        self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else lambda x: x for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
@@ -658,12 +384,146 @@ class LayerNormCritic(Critic):
 class ContinuousCritics(nn.ModuleList):
     """The twin Q-networks, (2, B). One at a time is faster on a CPU than both in one batched product."""
 
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        sizes = gym.spaces.flatdim(env.observation_space), gym.spaces.flatdim(env.action_space), args.hidden_size
-        super().__init__((LayerNormCritic if args.layer_norm else Critic)(*sizes) for _ in range(2))
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        super().__init__(Critic(args, flatdim(env.observation_space), flatdim(env.action_space)) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return torch.stack([critic(obs, action) for critic in self])
+
+
+class ContinuousPolicy(nn.Module):
+    """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
+
+    scaling = "tanh"  # how certify.py is to make an action of the outputs
+
+    def __init__(self, net: nn.Module, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        assert isinstance(env.action_space, Box)
+        self.net, self.device, self.size = net, args.device, flatdim(env.action_space)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.low, self.high = env.action_space.low.astype(float), env.action_space.high.astype(float)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.net(obs)
+
+    def observe(self, obs: Value, info: Data) -> tuple[Value, np.ndarray]:
+        return flatten(self.observation_space, obs), np.zeros(0, bool)  # a Box has no actions to mask
+
+    def outputs(self, obs: np.ndarray) -> np.ndarray:
+        with torch.inference_mode():
+            return self(torch.as_tensor(obs, device=self.device)).numpy(force=True)
+
+    def best(self, outputs: np.ndarray, mask: np.ndarray) -> np.ndarray:
+        """The deterministic action: what is deployed and certified."""
+        return np.tanh(outputs[: self.size])
+
+    def to_env(self, action: np.ndarray) -> np.ndarray:
+        if math.isnan(action.sum()):
+            raise RunError("the policy has diverged: its action is NaN")
+        scaled = self.low + (self.high - self.low) * (action.reshape(self.low.shape) + 1) / 2
+        return scaled.clip(self.low, self.high).astype(self.action_space.dtype)
+
+
+class GaussianActor(ContinuousPolicy):
+    """SAC's tanh-squashed Gaussian. The network gives the means, then the log standard deviations."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        inputs, outputs = flatdim(env.observation_space), 2 * flatdim(env.action_space)
+        super().__init__(mlp(inputs, args.hidden_size, outputs, args.norm_obs), args, env)
+
+    def gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the log standard deviation, for acting and for learning alike."""
+        mean, log_std = outputs.chunk(2, dim=-1)
+        return mean, 3.5 * log_std.tanh() - 1.5  # within [-5, 2]
+
+    def sample(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Reparameterised actions (B, A) and their log-probabilities (B,)."""
+        mean, log_std = self.gaussian(outputs)
+        noise = torch.randn_like(mean)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        # log(1 - tanh(x)^2) = log 4 - 2 log(e^x + e^-x), which stays finite where tanh saturates
+        log_probs = 2 * torch.logaddexp(raw, -raw) - log_std - noise * noise / 2
+        return raw.tanh(), log_probs.sum(-1) - self.size * math.log(4 * math.sqrt(2 * math.pi))
+
+    def explore(self, obs: np.ndarray, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> np.ndarray:
+        if uniform:
+            return rng.uniform(-1, 1, self.size)
+        with torch.inference_mode():
+            mean, log_std = self.gaussian(self(torch.as_tensor(obs, device=self.device)).cpu())
+        return np.tanh(mean.numpy() + np.exp(log_std.numpy()) * rng.standard_normal(self.size))
+
+    def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+        """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
+        action, log_prob = self.sample(self(obs))
+        return critics(normalized(self, obs), action).amin(0), log_prob
+
+    def reference_entropy(self, mask: Tensor) -> float:
+        return -self.size
+
+
+class Table(nn.Module):
+    """One row of values for each state."""
+
+    def __init__(self, env: gym.Env, value: float = 0.0) -> None:
+        super().__init__()
+        shape = flatdim(env.observation_space), flatdim(env.action_space)
+        cure = "give the observations as a Box of features"  # counting Adam's state, targets and checkpoints
+        require_memory(128 * math.prod(shape), f"Learning a table of {shape[0]:,} by {shape[1]:,}", cure)
+        self.weight = nn.Parameter(torch.full(shape, float(value)))
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.weight.index_select(0, states)
+
+
+def values_of(net: nn.Module, obs: Tensor, action: Tensor) -> Tensor:
+    """Q(s, a) of a network or table that has an output for each action, (B,)."""
+    if isinstance(net, Table):  # single entries, not whole rows
+        return net.weight.view(-1).gather(0, obs * net.weight.shape[1] + action)
+    return net(obs).gather(1, action[:, None]).squeeze(1)
+
+
+class DiscreteCritics(nn.ModuleList):
+    """Twin Q-networks with an output for each action, or one table: twin tables that start equal stay equal."""
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        sizes = flatdim(env.observation_space), args.hidden_size, flatdim(env.action_space)
+        super().__init__([Table(env, args.q_init)] if kind_of(env) == "table" else [mlp(*sizes), mlp(*sizes)])
+
+    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
+        """Q(s, a) of each critic, (critics, B)."""
+        return torch.stack([values_of(critic, obs, action) for critic in self])
+
+    @torch.no_grad()
+    def lowest(self, obs: Tensor) -> Tensor:
+        """The smaller Q of every action, (B, A)."""
+        return functools.reduce(torch.minimum, [critic(obs) for critic in self])
+
+
+class DiscretePolicy(nn.Module):
+    """A table or network that scores each action. In here, states and actions count from 0."""
+
+    scaling = "argmax"  # how certify.py is to make an action of the outputs
+
+    def __init__(self, net: nn.Module, args: Args, env: gym.Env) -> None:
+        super().__init__()
+        self.net, self.device, self.reader = net, args.device, Reader(args, env)
+        self.observe = self.reader.observe
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return self.net(obs)
+
+    def outputs(self, obs: Value) -> np.ndarray:
+        if self.reader.states:
+            return self.net.weight.data.numpy()[obs]  # type: ignore[operator]
+        with torch.inference_mode():
+            return self(torch.as_tensor(obs, device=self.device)).numpy(force=True)
+
+    def best(self, outputs: np.ndarray, mask: np.ndarray) -> Value:
+        """The deterministic action: what is deployed and certified."""
+        return np.where(mask, outputs, -np.inf).argmax(-1)
+
+    def to_env(self, action: Value) -> Value:
+        return int(action) + self.reader.first_action
 
 
 def log_probabilities(logits: Tensor, mask: Tensor) -> Tensor:
@@ -674,145 +534,76 @@ def log_probabilities(logits: Tensor, mask: Tensor) -> Tensor:
 class CategoricalActor(DiscretePolicy):
     """SAC's softmax over the allowed actions."""
 
-    def __init__(self, env: gym.Env, args: Args, device: torch.device) -> None:
-        sizes = gym.spaces.flatdim(env.observation_space), args.hidden_size, gym.spaces.flatdim(env.action_space)
-        net = Table(env) if kind_of(env) == "table" else with_normalize(mlp(*sizes), env, args.norm_obs)
-        super().__init__(net.to(device), env.observation_space, env.action_space, args.action_mask)
-        self.logits = net.weight.detach().numpy() if isinstance(net, Table) else None  # shares the table's memory
-        check_first_mask(self, env)
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        sizes = flatdim(env.observation_space), args.hidden_size, flatdim(env.action_space)
+        super().__init__(Table(env) if kind_of(env) == "table" else mlp(*sizes, args.norm_obs), args, env)
 
-    def explore(self, features: Any, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> Any:
+    def explore(self, obs: Value, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> Value:
         allowed = mask.nonzero()[0].tolist()
-        if uniform or len(allowed) == 1:
-            return allowed[int(rng.random() * len(allowed))]
+        if len(allowed) == 1:
+            return allowed[0]
         # For a handful of actions, plain Python is twice as fast as NumPy.
-        logits = (self.outputs(features) if self.logits is None else self.logits[features])[mask].tolist()
+        logits = [0.0] * len(allowed) if uniform else self.outputs(obs)[mask].tolist()
         top = max(logits)
         sums = list(itertools.accumulate([math.exp(logit - top) for logit in logits]))
         return allowed[bisect.bisect(sums, rng.random() * sums[-1], hi=len(sums) - 1)]
 
-    def evaluate(self, critics: Any, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def evaluate(self, critics: Value, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """E[min Q(s, a)] and E[log pi(a|s)], summed exactly over the actions, each (B,)."""
-        rows, spread = distinct_rows(obs.numpy(), mask.numpy()) if self.tabular else (slice(None), None)
-        log_probs = log_probabilities(self.net(obs[rows]), mask[rows])
+        rows, places = distinct_rows(obs, mask)
+        log_probs = log_probabilities(self(obs[rows]), mask[rows])
         probs = log_probs.softmax(-1)
-        q, log_prob = (probs * critics.lowest(normalized(self.net, obs[rows]))).sum(1), (probs * log_probs).sum(1)
-        return (q, log_prob) if spread is None else (q.index_select(0, spread), log_prob.index_select(0, spread))
-
-    def q_of(self, outputs: Tensor, critics: Any, obs: Tensor, mask: Tensor) -> Tensor:
-        """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
-        return (outputs.where(mask, -1e9).softmax(-1) * critics.lowest(normalized(self.net, obs))).sum(1)
+        q, log_prob = (probs * critics.lowest(normalized(self, obs[rows]))).sum(1), (probs * log_probs).sum(1)
+        return (q, log_prob) if places is None else (q.index_select(0, places), log_prob.index_select(0, places))
 
     def reference_entropy(self, mask: Tensor) -> Tensor:
         return mask.sum(1).log()  # the most that each state allows, so the target can always be reached
 
 
-def distinct_rows(states: np.ndarray, masks: np.ndarray) -> tuple[Any, Tensor | None]:
-    """A large batch repeats few states. Returns one row for each, and where each row of the batch is among them."""
-    place = np.full(states.max() + 1, -1)
-    place[states] = np.arange(len(states))
-    rows, spread = place[place >= 0], ((place >= 0).cumsum() - 1)[states]
-    if not np.array_equal(masks.take(rows[spread], axis=0), masks):  # one state came with two masks
-        return slice(None), None
-    return torch.from_numpy(rows), torch.from_numpy(spread)
+Policy = GaussianActor | CategoricalActor
 
 
-class TwinLinear(nn.Module):
-    """Two independent linear layers as one batched product: (2, B, inputs) to (2, B, outputs)."""
-
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        bound = inputs**-0.5  # as nn.Linear
-        self.weight = nn.Parameter(torch.empty(2, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(2, 1, outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+# -------------------------------------------------------------------------------------------------------- replay buffer
 
 
-def twin_mlp(inputs: int, hidden: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(
-        TwinLinear(inputs, hidden),
-        nn.ReLU(inplace=True),
-        TwinLinear(hidden, hidden),
-        nn.ReLU(inplace=True),
-        TwinLinear(hidden, outputs),
-    )
-
-
-class DiscreteCritics(nn.Module):
-    """Twin Q-networks with an output for each action, or one table: twin tables that start equal stay equal."""
-
-    def __init__(self, env: gym.Env, args: Args) -> None:
-        super().__init__()
-        sizes = gym.spaces.flatdim(env.observation_space), args.hidden_size, gym.spaces.flatdim(env.action_space)
-        self.net = Table(env, args.q_init) if kind_of(env) == "table" else twin_mlp(*sizes)
-
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        """Q(s, a) of each critic, (critics, B)."""
-        if isinstance(self.net, Table):
-            return self.net.weight.view(1, -1).gather(1, (obs * self.net.weight.shape[1] + action)[None])
-        return self.net(obs.expand(2, -1, -1)).gather(2, action.expand(2, -1)[..., None]).squeeze(2)
-
-    @torch.no_grad()
-    def lowest(self, obs: Tensor) -> Tensor:
-        """The smaller Q of every action, (B, A)."""
-        return self.net(obs) if isinstance(self.net, Table) else self.net(obs.expand(2, -1, -1)).amin(0)
-
-
-# -------------------------------------------------------------------------------------------------- the PAC-Bayes cycle
-
-
-def play(env: gym.Env, policy: Callable[[Any, dict[str, Any]], Any], seed: int, horizon: int) -> list[float]:
-    """The rewards of one episode."""
-    rewards: list[float] = []
-    obs, info = env.reset(seed=seed)
-    if hasattr(policy, "reset"):
-        policy.reset()
-    try:
-        while len(rewards) < horizon:
-            obs, reward, terminated, truncated, info = env.step(policy(obs, info))
-            rewards.append(finite_reward(reward))
-            if terminated or truncated:
-                break
-    except RunError as error:
-        raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed})") from None
-    return rewards
-
-
-# ======================================================================================================================
-# Nothing below is needed to understand or change the algorithm.
-# ======================================================================================================================
-
-
-# ---------------------------------------------------------------------------------------------- replay storage and Adam
+class Batch(NamedTuple):
+    obs: Tensor
+    mask: Tensor
+    action: Tensor
+    reward: Tensor  # (B,); the discounted sum over up to --n-step steps
+    discount: Tensor  # (B,); gamma to the power of their number, or 0 at a terminal state. A time limit is none
+    next_obs: Tensor
+    next_mask: Tensor
+    rows: np.ndarray  # (B,); where the transitions are in the buffer's `rows`
 
 
 class ReplayBuffer:
     """A ring with one row for each observation. A row also holds the action and reward that led to it, so a
     transition is a row and the one before, and an episode's first row is never drawn."""
 
-    def __init__(self, size: int, env: gym.Env, device: torch.device) -> None:
-        discrete = isinstance(env.action_space, gym.spaces.Discrete)
-        actions, features = gym.spaces.flatdim(env.action_space), gym.spaces.flatdim(env.observation_space)
-        fields: list[Any] = [
-            ("obs", np.int64) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
-            ("action", np.int64) if discrete else ("action", np.float32, (actions,)),
-            ("reward", np.float32),
-            ("mask", bool, (actions if discrete else 0,)),
-            ("terminated", bool),
-            ("first", bool),
+    # These never change, so they go to disk once. A checkpoint holds the whole of any column or attribute that you add.
+    WRITTEN_ONCE = ("obs", "action", "reward", "mask", "terminated", "first")
+
+    def __init__(self, args: Args, env: gym.Env) -> None:
+        features, actions = flatdim(env.observation_space), flatdim(env.action_space)
+        columns = [
+            ("obs", np.int64, ()) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
+            ("action", np.float32, (actions,)) if kind_of(env) == "box" else ("action", np.int64, ()),
+            ("reward", np.float32, ()),
+            ("mask", bool, (0 if kind_of(env) == "box" else actions,)),
+            ("terminated", bool, ()),
+            ("first", bool, ()),
         ]
-        row = np.dtype(fields, align=True)
-        require_memory(size * row.itemsize, "The replay buffer", "lower --buffer-size")
-        self.rows, self.size, self.device = np.zeros(size, row), size, device
+        row = np.dtype(columns, align=True)
+        require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
+        self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
         self.written = 0  # rows ever added; row n lives at n % size
         self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
     def add(
-        self, obs: Any, mask: np.ndarray, action: Any = 0, reward: float = 0, done: bool = False, first: bool = False
+        self, obs: Value, mask: np.ndarray, action: Value = 0, reward: float = 0, end: bool = False, first: bool = False
     ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, mask, done, first)
+        self.rows[self.written % self.size] = (obs, action, reward, mask, end, first)
         self.written += 1
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -826,35 +617,26 @@ class ReplayBuffer:
         return numbers
 
     def sample(self, count: int, rng: np.random.Generator) -> Batch:
-        index = self.draw(count, rng) % self.size
+        """Stretches of --n-step steps, or fewer where the episode ends or the newest row is reached."""
+        numbers, gamma = self.draw(count, rng), np.float32(self.args.gamma)
+        index = numbers % self.size
         old, new = self.rows.take(index - 1), self.rows.take(index)
-        columns = old["obs"], old["mask"], new["action"], new["reward"], new["terminated"], new["obs"], new["mask"]
-        return Batch(*(torch.as_tensor(column.copy(), device=self.device) for column in columns))
+        reward, discount = new["reward"], np.full(count, gamma)
+        for _ in range(self.args.n_step - 1):
+            goes_on = (numbers + 1 < self.written) & ~self.rows["first"][(numbers + 1) % self.size]
+            numbers = numbers + goes_on
+            reward = reward + goes_on * discount * self.rows["reward"][numbers % self.size]
+            discount = np.where(goes_on, gamma * discount, discount)
+        last = self.rows.take(numbers % self.size) if self.args.n_step > 1 else new
+        discount[last["terminated"]] = 0
+        columns = old["obs"], old["mask"], new["action"], reward, discount, last["obs"], last["mask"]
+        return Batch._make([*(torch.from_numpy(column.copy()).to(self.args.device) for column in columns), index])
 
-    def sample_sums(self, count: int, rng: np.random.Generator, n: int, gamma: float) -> NStepBatch:
-        """Stretches of n steps, or fewer where the episode ends or the newest row is reached."""
-        numbers = self.draw(count, rng)[:, None] + np.arange(n)  # (B, n)
-        rows, index = self.rows, numbers % self.size
-        within = np.logical_and.accumulate((numbers < self.written) & ~rows["first"][index], axis=1)
-        reward, steps = (rows["reward"][index] * within) @ gamma ** np.arange(n), within.sum(1)
-        old, new, last = index[:, 0] - 1, index[:, 0], (index[:, 0] + steps - 1) % self.size
-        columns = rows["obs"][old], rows["mask"][old], rows["action"][new], reward.astype(np.float32)
-        ends = rows["terminated"][last], rows["obs"][last], rows["mask"][last]
-        batch = NStepBatch(*(torch.as_tensor(column, device=self.device) for column in (*columns, *ends)))
-        batch.discount = torch.as_tensor(gamma**steps, dtype=torch.float32, device=self.device)
-        return batch
+    def observations(self, numbers: np.ndarray) -> Tensor:
+        return torch.as_tensor(self.rows["obs"][numbers % self.size], device=self.args.device)
 
-    def last_reward(self) -> float:
-        return float(self.rows["reward"][(self.written - 1) % self.size])
-
-    def observations(self, count: int, rng: np.random.Generator) -> Tensor:
-        return torch.as_tensor(self.rows["obs"][rng.integers(min(self.written, self.size), size=count)])
-
-    def observations_since(self, row: int) -> Tensor:
-        return torch.as_tensor(self.rows["obs"][np.arange(row, self.written) % self.size], device=self.device)
-
-    def save(self, folder: Path) -> list[tuple[int, int]]:
-        """Write only the rows that are new, in files of at most 32 MB, and return the spans that are still needed."""
+    def save(self, folder: Path) -> dict[str, Tensor]:
+        """Write the rows that are new, in files of at most 32 MB. Returns the columns that may have changed since."""
         oldest = self.written - self.size
         start = max(self.files[-1][1] if self.files else 0, oldest)
         folder.mkdir(exist_ok=True)
@@ -864,40 +646,105 @@ class ReplayBuffer:
             self.files.append((start, start + len(rows)))
             start += len(rows)
         self.files = [span for span in self.files if span[1] > oldest]
-        return self.files
+        added = [name for name in self.rows.dtype.names or () if name not in self.WRITTEN_ONCE]
+        return {name: torch.from_numpy(self.rows[name][: self.written].copy()) for name in added}
 
-    def load(self, folder: Path, files: list[tuple[int, int]]) -> None:
-        self.files = files
-        for start, self.written in files:
-            rows = read_torch(folder / f"{start}-{self.written}.pt")["rows"].numpy().view(self.rows.dtype)
-            self.rows[start % self.size :][: self.written - start] = rows
-
-
-class Adam:
-    """torch's fused Adam kernel, called directly: at this size torch.optim's bookkeeping costs more than it does."""
-
-    def __init__(self, weights: Iterable[Tensor], lr: float, beta1: float = 0.9, eps: float = 1e-8) -> None:
-        self.weights, self.lr = list(weights), lr
-        self.options: dict[str, Any] = dict(
-            beta1=beta1, beta2=0.999, eps=eps, weight_decay=0, amsgrad=False, maximize=False
-        )
-        self.means, self.squares = ([torch.zeros_like(weight) for weight in self.weights] for _ in range(2))
-        self.steps = torch.zeros((), device=self.weights[0].device)
-        self.state = [self.steps, *self.means, *self.squares]
-
-    def step(self, gradients: Iterable[Tensor]) -> None:
-        gradients, steps = [gradient.contiguous() for gradient in gradients], [self.steps.add_(1)] * len(self.weights)
-        torch.set_flush_denormal(True)  # the averages of dead units decay into denormals, which are slow
-        torch._fused_adam_(self.weights, gradients, self.means, self.squares, [], steps, lr=self.lr, **self.options)
-        torch.set_flush_denormal(False)  # the environment's arithmetic stays as it is in deployment
+    def load(self, folder: Path, columns: dict[str, Tensor]) -> None:
+        for start, end in self.files:
+            rows = read_torch(folder / f"{start}-{end}.pt")["rows"].numpy().view(self.rows.dtype)
+            self.rows[start % self.size :][: end - start] = rows
+        for name in set(self.rows.dtype.names or ()) - set(self.WRITTEN_ONCE):
+            self.rows[name][: self.written] = columns[name].numpy()
 
 
-def descend(loss: Tensor, *optimizers: Adam) -> None:
-    """One step down the loss. Autograd computes no gradient but those of the optimizers' weights."""
-    weights = [weight for optimizer in optimizers for weight in optimizer.weights]
-    gradients = iter(torch.autograd.grad(loss, weights, materialize_grads=True))
-    for optimizer in optimizers:
-        optimizer.step(next(gradients) for _ in optimizer.weights)
+# ------------------------------------------------------------------------------------- scales, and helpers of an update
+
+
+class Normalize(nn.Module):
+    """Standardises by running statistics. They are buffers, so they are saved with the policy and stay fixed in use."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.mean, self.var = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.ones(size))
+        self.count = nn.Buffer(torch.tensor(0))
+
+    def update(self, x: Tensor) -> None:
+        self.count.add_(len(x))
+        share, shift = len(x) / self.count, x.mean(0) - self.mean
+        self.var.add_(share * (x.var(0, correction=0) - self.var + (1 - share) * shift**2))
+        self.mean.add_(share * shift)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x - self.mean).mul_((self.var + 1e-8).rsqrt()).clamp_(-10, 10)
+
+
+def statistics_of(policy: Policy) -> list[Normalize]:
+    return [layer for layer in policy.net.children() if isinstance(layer, Normalize)]
+
+
+def update_statistics(policy: Policy, buffer: ReplayBuffer) -> None:
+    """Now and then, take in the newest observations."""
+    for layer in statistics_of(policy):
+        if not (count := int(layer.count)) or buffer.written - count >= 256:
+            layer.update(buffer.observations(np.arange(count, buffer.written)))
+
+
+def normalized(policy: Policy, obs: Tensor) -> Tensor:
+    """Observations as the actor's first weights see them. The critics see them so too."""
+    return layers[0](obs) if (layers := statistics_of(policy)) else obs
+
+
+class RewardScale:
+    """The unit in which learning sees rewards: see --norm-rewards and --shrink-rewards."""
+
+    def __init__(self, args: Args) -> None:
+        self.args, self.power_of_ten = args, 1.0
+        self.running, self.count, self.mean, self.var = 0.0, 0, 0.0, 0.0  # of the discounted return, over all steps
+
+    def update(self, reward: float, done: bool) -> None:
+        if abs(reward) > 1_000 and self.args.shrink_rewards:
+            self.power_of_ten = max(self.power_of_ten, 10.0 ** math.floor(math.log10(abs(reward))))
+        if self.args.norm_rewards:
+            value = self.args.gamma * self.running + reward
+            shift = value - self.mean
+            self.running, self.count = 0.0 if done else value, self.count + 1
+            self.mean += shift / self.count
+            self.var += (shift * (value - self.mean) - self.var) / self.count
+
+    def unit(self) -> float:
+        if self.args.norm_rewards:
+            return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
+        return self.power_of_ten
+
+
+def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim.Adam:
+    """The averages of dead units decay into denormals, which are slow: they are flushed, and only during the step."""
+
+    def flush_denormals(on: bool, *_: object) -> None:
+        torch.set_flush_denormal(on)
+
+    optimizer = torch.optim.Adam(weights, lr, eps=eps, fused=True)
+    optimizer.register_step_pre_hook(functools.partial(flush_denormals, True))
+    optimizer.register_step_post_hook(functools.partial(flush_denormals, False))
+    return optimizer
+
+
+def annealed(rate: float, schedule: float) -> float:
+    """A learning rate that falls linearly, then holds above zero so that a lengthened run still learns."""
+    return rate * max(1 - schedule, 0.02)
+
+
+def require_shape(shape: torch.Size, **tensors: Tensor) -> None:
+    """(B,) and (B, 1) would broadcast to (B, B), and the loss would be wrong without a sign."""
+    for name, tensor in tensors.items():
+        if tensor.shape != shape:
+            raise RunError(f"{name} has the shape {tuple(tensor.shape)} in the loss, which needs {tuple(shape)}")
+
+
+@torch.no_grad()
+def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
+    """Polyak averaging."""
+    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), share)
 
 
 @contextlib.contextmanager
@@ -912,47 +759,55 @@ def onednn_products(wanted: bool) -> Iterator[None]:
         matmul.fp32_precision = before  # so a policy acts, and is tested, in plain float32
 
 
-def frozen(policy: Any) -> Any:
-    """A copy of a policy on the CPU, which training no longer changes."""
-    twin = copy.copy(policy)
-    vars(twin).pop("numpy_net", None)  # it looks at the original's weights
-    twin.net, twin.device = copy.deepcopy(policy.net).cpu().requires_grad_(False).eval(), torch.device("cpu")
+def distinct_rows(obs: Tensor, mask: Tensor) -> tuple[Tensor | slice, Tensor | None]:
+    """A table's large batch repeats few states. Returns a row for each, and where each of the batch is among them."""
+    if obs.is_floating_point():
+        return slice(None), None
+    states, masks = obs.numpy(), mask.numpy()
+    row_of = np.full(states.max() + 1, -1)
+    row_of[states] = np.arange(len(states))
+    rows, places = row_of[row_of >= 0], ((row_of >= 0).cumsum() - 1)[states]
+    if not np.array_equal(masks.take(rows[places], axis=0), masks):  # one state came with two masks
+        return slice(None), None
+    return torch.from_numpy(rows), torch.from_numpy(places)
+
+
+def frozen(policy: Policy) -> Policy:
+    """A copy on the CPU, which training no longer changes."""
+    twin = copy.deepcopy(policy).cpu().requires_grad_(False).eval()
+    twin.device = "cpu"
     return twin
 
 
-def in_numpy(net: nn.Module) -> Callable[[np.ndarray], np.ndarray] | None:
-    """A plain MLP as a function of one input, at a quarter of torch's cost per call. None for any other network.
+# -------------------------------------------------------------------------------------------------------- test episodes
 
-    The function shares the network's memory, and so follows its training.
-    """
-    kinds = [type(layer) for layer in net.modules()]
-    standard = [x.numpy() for x in net.buffers()] if kinds[1:2] == [Normalize] else None  # mean, var and count
-    del kinds[1 : 2 if standard else 1]
-    if kinds != [nn.Sequential, *[nn.Linear, nn.ReLU] * (len(kinds) // 2 - 1), nn.Linear]:
-        return None
-    layers = [(layer.weight.detach(), layer.bias) for layer in net.children() if isinstance(layer, nn.Linear)]
-    first, *rest = [(weight.numpy(), 0 if bias is None else bias.detach().numpy()) for weight, bias in layers]
 
-    def outputs(x: np.ndarray) -> np.ndarray:
-        if standard:
-            x = np.minimum(np.maximum((x - standard[0]) / np.sqrt(standard[1] + 1e-8), -10), 10)
-        x = first[0] @ x + first[1]
-        for weight, bias in rest:
-            x = weight @ np.maximum(x, 0) + bias
-        return x
+class Episode(NamedTuple):
+    observations: list[Value]
+    rewards: list[float]
 
-    return outputs
+
+def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
+    """An episode of the deterministic policy, which depends on the key alone."""
+    (raw_obs, info), done = reset(env, *key), False
+    observations, rewards = list[Value](), list[float]()
+    while not done and len(rewards) < horizon:
+        obs, mask = policy.observe(raw_obs, info)
+        action = policy.to_env(policy.best(policy.outputs(obs), mask))
+        raw_obs, reward, terminated, truncated, info = env.step(action)
+        observations.append(obs)
+        rewards.append(finite_reward(reward))
+        done = bool(terminated or truncated)
+    return Episode(observations, rewards)
+
+
+def evaluate(args: Args, env: gym.Env, policy: Policy, step: int) -> np.ndarray:
+    """The returns of a test, on seeds that nothing else uses."""
+    policy, keys = frozen(policy), [(args.seed, "eval", step, i) for i in range(args.eval_episodes)]
+    return np.array([sum(play(env, policy, key, args.max_episode_steps).rewards) for key in keys])
 
 
 # --------------------------------------------------------------------------------------------------------- environments
-
-
-EnvFn = Callable[..., gym.Env]
-
-
-def look_here_first() -> None:
-    """Import the user's modules from the current folder, ahead of any others of the same name."""
-    sys.path[:] = [os.getcwd(), *(path for path in sys.path if path != os.getcwd())]
 
 
 def seed_for(*key: int | str) -> int:
@@ -960,116 +815,109 @@ def seed_for(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b("/".join(map(str, key)).encode(), digest_size=8).digest()) >> 1
 
 
-def episode_seed(env: gym.Env, *key: Any) -> int:
-    """`seed_for`, or 31 bits where the environment takes no more. Those are counted out, or some would coincide."""
-    if "short_seeds" not in vars(env.unwrapped):
-        return seed_for(*key)
-    *series, number = key
-    seed = (seed_for(*series) + (number if isinstance(number, int) else seed_for(number)) * 0x9E3779B1) % 2**29
-    return {"cycle": 1, "final": 2, "certify": 3}.get(key[1], 0) << 29 | seed ^ seed >> 15
+def seed_everything(seed: int) -> None:
+    """Whatever draws from the global generators then plays an episode alike in any process, and after a resume."""
+    random.seed(seed + 1)
+    np.random.seed(divmod(seed, 2**32))
+    torch.default_generator.manual_seed(seed)
 
 
-class SeedsEverything(gym.Wrapper):
-    """Seeds the global generators at each reset. A policy or environment that draws from them then plays episode i
-    alike in any worker, and two workers never draw the same numbers."""
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        random.seed(seed_for(str(seed), "random"))
-        np.random.seed(divmod(seed_for(str(seed), "numpy"), 2**32))
-        torch.default_generator.manual_seed(seed_for(str(seed), "torch"))
-        return super().reset(seed=seed, options=options)
+def reset(env: gym.Env, *key: Value) -> tuple[Value, Data]:
+    """Start the episode that the key names: (run seed, purpose, ..., number)."""
+    seed_everything(seed := seed_for(*key))
+    if "short_seeds" in vars(env.unwrapped):  # 31 bits, which are counted out, or some would coincide
+        seed = (seed_for(*key[:-1]) + key[-1] * 0x9E3779B1) % 2**29
+        seed = seed ^ seed >> 15
+    return env.reset(seed=seed)
 
 
-@contextlib.contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """Whatever happens inside takes nothing from the global generators."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+def flatten(space: gym.Space, obs: Value) -> np.ndarray:
+    """A float32 copy of an observation: the environment may reuse its array."""
+    features = np.array(obs if isinstance(space, Box) else gym.spaces.flatten(space, obs), np.float32)
+    if not np.isfinite(features).all():
+        raise RunError("the environment gave an observation that is NaN or infinite")
+    return features.ravel()
+
+
+def finite_reward(reward: Value) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if math.isfinite(value := float(reward.item() if isinstance(reward, np.ndarray) else reward)):
+            return value
+    raise RunError(f"the environment gave a reward of {reward}, which is not one finite number")
+
+
+class Reader:
+    """Turns what the environment says into a table's row or a network's input, and a mask of the allowed actions."""
+
+    def __init__(self, args: Args, env: Value) -> None:
+        space, self.action_space, self.use_masks = env.observation_space, env.action_space, args.action_mask
+        self.observation_space, self.first_action = space, env.action_space.start.tolist()
+        self.size = flatdim(env.action_space)
+        self.states = range(space.start, space.start + space.n) if kind_of(env) == "table" else range(0)
+        self.in_observation = args.action_mask and shows_mask(space)
+        self.everything, self.known = np.ones(self.size, bool), dict[tuple, np.ndarray]()
+
+    def observe(self, obs: Value, info: Data) -> tuple[Value, np.ndarray]:
+        if self.in_observation and np.any(obs["action_mask"]):  # a last one may allow nothing
+            info = {"action_mask": obs["action_mask"]} | info
+        mask = self.allowed(info) if self.use_masks else self.everything
+        if not self.states:
+            return flatten(self.observation_space, obs), mask
+        if int(obs) not in self.states:
+            raise RunError(f"the environment gave the observation {obs}, which is not in {self.observation_space}")
+        return int(obs) - self.states.start, mask
+
+    def allowed(self, info: Data) -> np.ndarray:
+        if "admissible_actions" in info:
+            if (listed := tuple(info["admissible_actions"])) in self.known:
+                return self.known[listed]
+            mask = np.isin(np.arange(self.size) + self.first_action, listed)
+            if mask.sum() < len(set(listed)) or np.array(listed).dtype == bool:
+                raise RunError(f'info["admissible_actions"] must list actions of {self.action_space}, not {listed}')
+            if mask.any() and len(self.known) < 10_000:
+                self.known[listed] = mask
+        elif "action_mask" in info:
+            mask = np.array(info["action_mask"], dtype=bool)
+            if mask.shape != (self.size,):
+                raise RunError(f'info["action_mask"] has shape {mask.shape}, and there are {self.size} actions')
+        else:
+            return self.everything
+        if not mask.any():
+            raise RunError("the action mask allows nothing in a state that is not terminal")
+        return mask
 
 
 class MaskInInfo(gym.Wrapper):
     """Puts what the environment's `action_masks()` says where a policy can see it."""
 
-    def masked(self, info: dict[str, Any]) -> dict[str, Any]:
-        return {"action_mask": self.env.get_wrapper_attr("action_masks")()} | info
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Data | None = None) -> tuple[Value, Data]:
         obs, info = super().reset(seed=seed, options=options)
-        return obs, self.masked(info)
+        return obs, {"action_mask": self.env.get_wrapper_attr("action_masks")()} | info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Value) -> tuple[Value, Value, bool, bool, Data]:
         obs, reward, terminated, truncated, info = super().step(action)
-        return obs, reward, terminated, truncated, info if terminated else self.masked(info)
+        mask = {} if terminated else {"action_mask": self.env.get_wrapper_attr("action_masks")()}
+        return obs, reward, terminated, truncated, mask | info
 
 
-def has_mask(observation_space: gym.Space) -> bool:
+def shows_mask(observation_space: gym.Space) -> bool:
     return isinstance(observation_space, gym.spaces.Dict) and "action_mask" in observation_space.spaces
 
 
-def check_seeding(env: gym.Env) -> None:
-    """Find out whether the environment takes long seeds. One that hands them to np.random.seed or to C does not."""
-    env.reset(seed=0)
-    try:
-        env.reset(seed=2**63 - 1)
-    except Exception:
-        vars(env.unwrapped)["short_seeds"] = True
+def unread_mask(info: Data) -> str | None:
+    """A key that looks as if it limits the actions, where none that we read does."""
+    found = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
+    return found[0] if found and not info.keys() & {"action_mask", "admissible_actions"} else None
 
 
-def adapted(env: gym.Env, masks: bool) -> gym.Env:
-    """A new environment, ready for our seeds and, with `masks`, for our way of reading them."""
-    check_seeding(env)
-    masks &= isinstance(env.action_space, gym.spaces.Discrete | gym.spaces.MultiDiscrete)
-    wanted = masks and env.has_wrapper_attr("action_masks") and not has_mask(env.observation_space)
-    return MaskInInfo(env) if wanted else env
+def kind_of(env: gym.Env) -> str:
+    """Which networks and which row of DEFAULTS an environment gets."""
+    if isinstance(env.action_space, Box):
+        return "box"
+    return "table" if isinstance(env.observation_space, Discrete) else "vector"
 
 
-def registered(name: str) -> dict[str, Any]:
-    """The registry's entries for an id, with or without its version, in a form that another process can use."""
-    specs: dict[str, Any] = {
-        key: copy.copy(spec) for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
-    }
-    for spec in specs.values():
-        if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
-            spec.entry_point = gym.envs.registration.load_env_creator(spec.entry_point)
-    return specs
-
-
-def env_factory(env_id: str, env_kwargs: dict[str, Any]) -> EnvFn:
-    """A function that makes the environment in any process, even if only this one has it registered."""
-    module, _, name = env_id.rpartition(":")
-    if module:
-        look_here_first()
-
-    def import_modules() -> None:
-        if name.startswith("Sepsis/"):
-            with contextlib.redirect_stderr(io.StringIO()):  # it imports the old Gym, which prints a notice
-                importlib.import_module("icu_sepsis")
-            warnings.filterwarnings("ignore", ".*The infos returned by")  # it reuses its lists, and we copy them
-        if module:
-            importlib.import_module(module)
-
-    import_modules()
-    specs = registered(name)
-    if not specs:
-        known = {key.lower(): key for key in sorted([*gym.registry, "Sepsis/ICU-Sepsis-v2"])}
-        nearest = difflib.get_close_matches(name.lower(), known, n=1)
-        hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
-        refuse(f"there is no environment {name!r}. {hint}")
-
-    def make_env(**overrides: Any) -> gym.Env:
-        import_modules()
-        gym.registry.update(specs)
-        if "mujoco" in sys.modules or any("envs.mujoco" in str(spec.entry_point) for spec in specs.values()):
-            mujoco = importlib.import_module("mujoco")  # without a handler, it leaves a MUJOCO_LOG.TXT in this folder
-            mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or warnings.warn)
-        return gym.make(name, **env_kwargs | overrides)
-
-    return make_env
+STANDARD_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # those of gym.make
 
 
 def wrappers(env: gym.Env) -> list[gym.Wrapper]:
@@ -1080,472 +928,471 @@ def wrapper_names(env: gym.Env) -> list[str]:
     return [type(layer).__name__ for layer in wrappers(env) if not isinstance(layer, MaskInInfo)]
 
 
-def own_wrappers(names: list[str]) -> list[str]:
-    """Without those of gym.make, which come and go with how the time limit is set."""
-    return [name for name in names if name not in ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")]
+def time_limit(env: gym.Env) -> int | None:
+    limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+    return min(limits, default=None)
 
 
-def time_limits(env: gym.Env) -> list[int]:
-    return [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+def make_by_id(env_id: str, **options: Value) -> gym.Env:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        sys.path[:] = dict.fromkeys([os.getcwd(), *sys.path])  # the user's modules come ahead of any namesakes
+        importlib.import_module(module)
+    if name.startswith("Sepsis/"):
+        with contextlib.redirect_stderr(io.StringIO()):  # it imports the old Gym, which prints a notice
+            importlib.import_module("icu_sepsis")
+        warnings.filterwarnings("ignore", ".*The infos returned by")  # it reuses its lists, and we copy them
+    specs = [spec for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])]
+    if not specs:
+        known = {key.lower(): key for key in [*gym.registry, "Sepsis/ICU-Sepsis-v2"]}
+        nearest = difflib.get_close_matches(name.lower(), known, n=1)
+        hint = f"Did you mean {known[nearest[0]]}?" if nearest else "Name your own as module:Name-v0."
+        raise BadInput(f"there is no environment {name!r}. {hint}")
+    if "mujoco" in sys.modules or "envs.mujoco" in str(specs[0].entry_point):
+        mujoco = importlib.import_module("mujoco")  # without a handler, it leaves a MUJOCO_LOG.TXT in this folder
+        mujoco.set_mju_user_warning(mujoco.get_mju_user_warning() or warnings.warn)
+    return gym.make(name, **options)
 
 
-def training_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn, bool]:
-    """The training environment, a function that makes more of it, and whether its time limit is our default."""
-    if env_fn and args.env_kwargs:
-        refuse("env_kwargs would not reach the environment: pass them inside env_fn.")
-    base, given = env_fn or env_factory(args.env_id, args.env_kwargs), args.max_episode_steps and not args.default_limit
-    options = {"max_episode_steps": args.max_episode_steps} if given and not env_fn else {}
-    env = base(**options, **({"render_mode": "rgb_array"} if args.capture_video and not env_fn else {}))
-    limits, masks = time_limits(env), getattr(args, "action_mask", False) is not False
-    if not limits and not given:
-        cure = "--max-episode-steps sets another, and its episodes' true length gives the tightest bound"
-        say(f"note: the environment has no TimeLimit, so it gets 1,000 steps; {cure}.")
-    limit = args.max_episode_steps or min(limits, default=1_000)
-    if limit > min(limits, default=limit):
-        refuse(f"the time limit is to be {limit}, but the environment's own TimeLimit ends episodes at {min(limits)}.")
-
-    def finished(env: gym.Env) -> gym.Env:
-        return adapted(env, masks) if limit in limits else gym.wrappers.TimeLimit(adapted(env, masks), limit)
-
-    def make_env() -> gym.Env:
-        gym.registry.update(specs)  # for an env_fn that makes an id which the calling program registered
-        return finished(base(**options))
-
-    specs = registered(env.unwrapped.spec.id) if env_fn and env.unwrapped.spec else {}
-    return finished(env), make_env, not limits and not given
-
-
-def open_env(args: Args, env_fn: EnvFn | None) -> tuple[gym.Env, EnvFn]:
-    """`training_env`, for programs that want `args` filled in with the time limit."""
-    env, make_env, args.default_limit = training_env(args, env_fn)
-    args.max_episode_steps = min(time_limits(env))
-    return env, make_env
-
-
-def kind_of(env: gym.Env) -> str:
-    """Which networks and which row of DEFAULTS an environment gets."""
-    if isinstance(env.action_space, gym.spaces.Box):
-        return "box"
-    return "table" if isinstance(env.observation_space, gym.spaces.Discrete) else "vector"
-
-
-def describe_space(space: gym.Space) -> dict[str, Any]:
-    """A space as plain data, for policy.pt."""
-    if isinstance(space, gym.spaces.Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, gym.spaces.Box):
-        return {"type": "Box", "low": space.low.tolist(), "high": space.high.tolist(), "dtype": space.dtype.name}
-    if isinstance(space, gym.spaces.MultiDiscrete):
-        return {"type": "MultiDiscrete", "nvec": space.nvec.tolist(), "start": space.start.tolist()}
-    if isinstance(space, gym.spaces.MultiBinary):
-        return {"type": "MultiBinary", "shape": list(space.shape)}
-    if isinstance(space, gym.spaces.Tuple):
-        return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
-    if isinstance(space, gym.spaces.Dict):
-        return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in space.spaces.items()]}
-    cure = "keep only the parts that are numbers, with gymnasium.wrappers.FilterObservation or TransformObservation"
-    refuse(f"the space {space} is not supported: {cure}.")
-
-
-def build_space(description: dict[str, Any]) -> gym.Space:
-    """The inverse of `describe_space`."""
-    if description["type"] == "Discrete":
-        return gym.spaces.Discrete(description["n"], start=description["start"])
-    if description["type"] == "Box":
-        low, high = (np.array(description[side], description["dtype"]) for side in ("low", "high"))
-        return gym.spaces.Box(low, high, dtype=description["dtype"])
-    if description["type"] == "MultiDiscrete":
-        return gym.spaces.MultiDiscrete(description["nvec"], start=description["start"])
-    if description["type"] == "MultiBinary":
-        return gym.spaces.MultiBinary(description["shape"])
-    if description["type"] == "Tuple":
-        return gym.spaces.Tuple([build_space(part) for part in description["spaces"]])
-    return gym.spaces.Dict([(key, build_space(part)) for key, part in description["spaces"]])
-
-
-def flatten(space: gym.Space, obs: Any) -> np.ndarray:
-    """A float32 copy of an observation: the environment may reuse its array."""
-    features = np.array(obs if isinstance(space, gym.spaces.Box) else gym.spaces.flatten(space, obs), np.float32)
-    if not np.isfinite(features).all():
-        raise RunError("the environment gave an observation that is NaN or infinite")
-    return features.ravel()
-
-
-def finite_reward(reward: Any) -> float:
-    value = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-    if not math.isfinite(value):
-        raise RunError(f"the environment gave a reward of {value}")
-    return value
-
-
-# ------------------------------------------------------------------------------------------------------ rollout workers
-
-
-PATIENCE = 60.0  # seconds in one call of the environment before that counts as a hang
-
-
-@contextlib.contextmanager
-def watching_for_hangs() -> Iterator[None]:
-    """Name a `step` or `reset` that does not return, and let a signal end the process even while C code hangs."""
-    watched, (ours, theirs) = threading.get_ident(), socket.socketpair()
-    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-
-    def watch() -> None:
-        call, since, told, number = None, 0.0, False, 0
-        while (news := ours.recv(1) if select.select([ours], [], [], 1)[0] else b"") != b"\0":
-            number = news[0] if news and news[0] in (signal.SIGINT, signal.SIGTERM) else number
-            stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[watched]) if frame not in callers]
-            outermost = next((frame for frame in stack[::-1] if frame.f_code.co_name in ("step", "reset")), None)
-            if outermost is None or outermost is not call:
-                call, since, told = outermost, time.monotonic(), False
-            elif (waited := time.monotonic() - since) > (PATIENCE / 4 if number else math.inf if told else PATIENCE):
-                place = f"line {stack[0].f_lineno} of {stack[0].f_code.co_filename}, in process {os.getpid()}"
-                text = f"warning: the environment's {call.f_code.co_name} has hung for {waited:.0f} s at {place}.\n"
-                told = bool(os.write(2, text.encode()))
-                if number:
-                    os._exit(128 + number)
-
-    with ours, theirs, contextlib.ExitStack() as stack:
-        theirs.setblocking(False)
-        if threading.current_thread() is threading.main_thread():
-            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(theirs.fileno()))
-        (thread := threading.Thread(target=watch, daemon=True)).start()
-        stack.callback(thread.join)
-        stack.callback(theirs.send, b"\0")
-        yield
-
-
-# -------------------------------------------------------------------------------------------------- checks and settings
-
-
-class RunError(Exception):
-    """A failure whose message says it all: exit code 1, no traceback."""
-
-
-class Exit(SystemExit):
-    """An exit of ours, as against one that the environment asked for."""
-
-    def __init__(self, code: int, message: str = "") -> None:
-        super().__init__(code)
-        self.message = message
-        if message:
-            print(f"error: {message}", file=sys.stderr)
-
-
-def refuse(message: str) -> NoReturn:
-    """Bad input: name the cause and the cure, and leave with exit code 2."""
-    raise Exit(2, message)
-
-
-@contextlib.contextmanager
-def explained_failures() -> Iterator[None]:
-    """Exit code 1 and a plain message, for what would end in a traceback that helps nobody, or pass for success."""
+def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
+    """A new copy of the environment, ready for our seeds and our way of reading masks."""
+    if args.max_episode_steps and not args.default_limit:
+        options["max_episode_steps"] = args.max_episode_steps
     try:
-        yield
-    except RunError as error:
-        raise Exit(1, f"{error}.") from None
-    except SystemExit as error:
-        if isinstance(error, Exit) or isinstance(error.code, str):
-            raise
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        raise Exit(1, f"line {place.lineno} of {place.filename} called exit() before the work was done.") from None
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
-            raise
-        cure = "lower --buffer-size, --batch-size, --hidden-size or the number of workers or episodes"
-        raise Exit(1, f"out of memory: {cure}. {' '.join(getattr(error, '__notes__', ()))}") from None
-
-
-class PolicyError(Exit, ValueError):
-    """A policy can't be loaded. Both `except Exception` and `except SystemExit` catch this."""
-
-    def __str__(self) -> str:
-        return self.message
-
-
-@contextlib.contextmanager
-def as_policy_error() -> Iterator[None]:
-    try:
-        yield
-    except Exit as refusal:
-        error = PolicyError(2)
-        error.message = refusal.message
-        raise error from None
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def say(text: str) -> None:
-    try:
-        tqdm.write(text)
-        sys.stdout.flush()
-    except BrokenPipeError:  # `head` has seen enough, or Ctrl-C ended a `tee`; the run and its exit code still count
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str) -> None:
-    for name in names.split():
-        value = getattr(args, name)
-        if value is not None and not (math.isfinite(value) and holds(value)):
-            refuse(f"{flag(name)} must be {wanted}, not {value}.")
-
-
-def require_memory(size: float, what: str, cure: str) -> None:
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
-        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
-        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
-    if size > memory:
-        refuse(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
-
-
-def allowed_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def check_sac(args: Args) -> None:
-    counts = "hidden_size batch_size update_frequency policy_frequency policy_updates target_network_frequency"
-    require(args, counts, lambda x: x >= 1, "at least 1")
-    require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
-    require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
-    require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
-    require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
-    require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
-    require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
-    require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
-    require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
-
-
-def unread_masks(info: dict[str, Any]) -> list[str]:
-    found = [key for key in info if re.search("(valid|legal|avail|allow).*(action|move)|action.*mask", str(key))]
-    return [] if info.keys() & {"action_mask", "admissible_actions"} else found
-
-
-def check_spaces(env: gym.Env) -> None:
-    describe_space(env.observation_space)
-    space = env.action_space
-    if not isinstance(space, gym.spaces.Discrete | gym.spaces.MultiDiscrete | gym.spaces.Box):
-        refuse(f"the actions {space} are not supported: wrap them to be a Discrete, a MultiDiscrete or a Box.")
-    if isinstance(space, gym.spaces.Box) and not (space.is_bounded() and space.dtype.kind == "f"):
-        cure = "gymnasium.wrappers.TransformAction can offer such a Box, and round its actions"
-        refuse(f"the actions {space} must be floats with finite bounds: {cure}.")
-    (obs, info), cure = env.reset(seed=0), "Correct its observation_space, or what it returns."
-    if unread := unread_masks(info):
-        advice = 'have a wrapper copy it to "admissible_actions" (a list of actions) or "action_mask" (a flag for each)'
-        print(f"warning: info[{unread[0]!r}] is not read. If it limits the actions, {advice}.", file=sys.stderr)
-    space = env.observation_space
-    if not isinstance(space, gym.spaces.Discrete):
-        try:
-            declared, given = gym.spaces.flatdim(space), flatten(space, obs).size
-        except (IndexError, KeyError, TypeError, ValueError) as error:
-            refuse(f"the environment's observation does not fit {space} ({type(error).__name__}: {error}). {cure}")
-        if declared != given:
-            refuse(f"the environment's observation has {declared:,} features declared, and {given:,} given. {cure}")
-
-
-def refuse_multi_discrete(args: Args, env: gym.Env) -> None:
-    if isinstance(env.action_space, gym.spaces.MultiDiscrete):
-        refuse(f"{args.env_id} has MultiDiscrete actions, which are not supported here: use ppo_baseline.py.")
-
-
-def has_large_features(args: Args, env: gym.Env) -> bool:
-    """Whether a feature averages over 1,000 in a trial. Without --norm-obs, it would drown out the others."""
-    policy, sizes = frozen(make_agent(args, env, torch.device("cpu")).policy), []
-
-    def watched(obs: Any, info: dict[str, Any]) -> Any:
-        sizes.append(abs(flatten(env.observation_space, obs)))
-        return policy(obs, info)
-
-    with watching_for_hangs():
-        play(env, watched, episode_seed(env, args.seed, "trial", 0), 100)
-    return bool(np.mean(sizes, axis=0, dtype=float).max() > 1_000)
-
-
-def check_first_mask(policy: DiscretePolicy, env: gym.Env) -> None:
-    try:
-        policy.allowed(env.reset(seed=0)[1] if policy.action_mask else {})
-    except RunError as error:
-        refuse(f"{error}. Correct the environment, or give --no-action-mask.")
-
-
-def check_video(env: gym.Env) -> None:
-    try:
-        importlib.import_module("moviepy")
-        if not isinstance(env.render(), np.ndarray):
-            raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
+        env = env_fn() if env_fn else make_by_id(args.env_id, **args.env_kwargs | options)
     except Exception as error:
-        cure = "Videos need `pip install moviepy pygame-ce`, and MuJoCo without a screen `apt install libosmesa6`."
-        refuse(f"--capture-video can't record: {error}\n{cure}")
-
-
-def check_run_dir(folder: Path) -> None:
-    files = [folder / name for name in ("checkpoint.pt", "config.json", "policy.pt", "certificate.json", *Run.LOGS)]
-    if any(path.is_file() and path.stat().st_size for path in files):
-        refuse(f"{folder} already holds a run: go on with it by --resume, or choose another --run-dir.")
-
-
-def settings_of(args: Args) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
-
-
-# What the first release behaved by, for settings that its checkpoints and policies lack.
-RELEASED: dict[str, Any] = dict(
-    default_limit=False, clip_below=None, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10,
-    final_policy="last", stop_when_certified=False, n_step=1, layer_norm=False, norm_rewards=False, onednn=False,
-    pb_explore=0.0,
-)  # fmt: skip
-
-
-FREE = "total_timesteps total_episodes pb_workers threads cuda track wandb_project_name wandb_entity".split()
-
-
-def stored_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    known = settings_of(Args())
-    if unknown := stored.keys() - known:
-        refuse(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use the script that started it.")
-    return {name: value for name, value in RELEASED.items() if name in known} | stored
-
-
-def resumed(args: Args) -> Args:
-    """The settings of the run in `args.resume`, with the few changes that are allowed."""
-    folder = Path(str(args.resume))
-    content = read_torch(folder / "checkpoint.pt")
-    if not isinstance(content.get("args"), dict) or "script" not in content:
-        refuse(f"{args.resume}/checkpoint.pt is not a checkpoint of these scripts.")
-    if content["script"] != ALGORITHM:
-        refuse(f"{args.resume} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
-    if final := content["parts"].get("pac_bayes", {}).get("certificate"):
-        found = {sha256_of(folder / name) for name in ("policy.pt", f"policy-{final['global_step']}.pt")} - {None}
-        if found and final["policy_sha256"] not in found:
-            refuse(f"{folder / 'policy.pt'} is not the file that was certified, as its hash differs: restore it.")
-    saved = stored_settings(content["args"])
-    saved.update(resume=args.resume, run_dir=args.resume)
-    if saved["from_env_fn"] != args.from_env_fn:
-        refuse(f"{args.resume} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it likewise.")
-    defaults = settings_of(Args(env_kwargs={}))
-    saved |= {name: min(saved[name], allowed_cores()) for name in ("threads", "pb_workers") if name in saved}
-    for name, value in settings_of(args).items():
-        settled_since = name == "preset" and (value, saved[name]) == ("auto", "fast")
-        if (value != defaults[name] or name in args.typed) and value != saved.get(name) and not settled_since:
-            if name not in FREE:
-                cure = f"Only {', '.join(flag(name) for name in FREE if name in defaults)} may."
-                refuse(f"{flag(name)} is {saved.get(name)} in this run, and can't change. {cure}")
-            saved[name] = value
-    return Args(**saved, typed=args.typed)
-
-
-def as_plain(args: Args) -> Args:
-    """The same settings as plain data, which is all that files hold."""
-    plain: dict[str, Any] = {name: str(value) for name, value in vars(args).items() if isinstance(value, Path)}
-    plain |= {name: value.item() for name, value in vars(args).items() if isinstance(value, np.generic)}
-    try:
-        text = args.env_kwargs if isinstance(args.env_kwargs, str) else json.dumps(args.env_kwargs)
-        plain["env_kwargs"] = {**json.loads(text)}
-        json.dumps(plain["env_kwargs"], allow_nan=False)
-    except (TypeError, ValueError):
-        refuse(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs}.""")
-    return dataclasses.replace(args, **plain)
-
-
-def needs_tests(args: Args) -> bool:
-    return args.final_policy == "best" or getattr(args, "stop_when_certified", False)
-
-
-def rows_for(args: Args, env: gym.Env) -> tuple[str, list[str]]:
-    """The preset, and the rows of DEFAULTS that apply. `auto` is `fast` on the tasks that have a row for it."""
-    kind, simulator, preset = kind_of(env), type(env.unwrapped), getattr(args, "preset", "")
-    sepsis = "sepsis" if kind == "table" and simulator.__name__ == "ICUSepsisEnv" else ""
-    task = simulator.__name__ if kind == "box" and simulator.__module__.startswith("gymnasium.") else ""
-    if preset == "auto" and f"fast {task}" in DEFAULTS and not args.resume:
-        preset = "fast"
-    return preset, ["all", kind, sepsis, preset, *(f"{preset} {row}" for row in (kind, sepsis, task))]
-
-
-def settled(args: Args, env: gym.Env, default_limit: bool) -> Args:
-    """The settings with all that was left open filled in. From here on they are only read."""
-    cores, spec, env_id = allowed_cores(), env.unwrapped.spec, args.env_id
-    if args.from_env_fn and not args.resume and env_id == Args.env_id:
-        env_id = spec.id if spec else type(env.unwrapped).__name__
-    milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
-    usual = {name: value.real for name, value in vars(args).items() if hasattr(value, "is_default")}
-    defaults: dict[str, Any] = usual | dict(
-        threads=min(max(cores // 2, 1), 4),
-        pb_workers=min(cores, 8) if cores > 1 else 0,
-        max_episode_steps=min(time_limits(env), default=None),
-        shrink_rewards=True, norm_rewards=False, layer_norm=False,
-        final_policy="last", eval_frequency=5_000,
-    )  # fmt: skip
-    preset, rows = rows_for(args, env)
-    for row in rows:
-        defaults |= DEFAULTS.get(row, {})
-    if getattr(args, "alpha", None) is not None:
-        defaults["alpha_decay"] = 1  # the user's alpha stays as given
-    if preset == "paper" and getattr(args, "threshold", None) is not None and getattr(args, "action_mask", 0) is None:
-        refuse("--preset paper ignores masks: for a verdict, give --action-mask or --no-action-mask.")
-    if args.eval_frequency == 0:
-        defaults["final_policy"] = "last"
-    if getattr(args, "stop_when_certified", False):
-        defaults["eval_frequency"] = 5_000
-    elif (args.final_policy or defaults["final_policy"]) == "last":
-        defaults["eval_frequency"] = 0
-    run_dir = args.run_dir or "runs/" + file_name(f"{env_id}__{args.exp_name}__{args.seed}__{milliseconds}")
-    chosen = {name: value for name, value in defaults.items() if name in usual or getattr(args, name, 0) is None}
-    chosen |= {"preset": preset} if preset else {}
-    return dataclasses.replace(args, **chosen, env_id=env_id, run_dir=run_dir, default_limit=default_limit)
-
-
-@explained_failures()
-def set_up(args: Args, env_fn: EnvFn | None) -> tuple[Args, gym.Env, EnvFn, torch.device]:
-    """Settle and check every setting, open the environment and seed everything. Writes nothing."""
-    args = as_plain(dataclasses.replace(args, from_env_fn=env_fn is not None))
-    if args.resume:
-        args = resumed(args)
-    elif args.run_dir:
-        check_run_dir(Path(args.run_dir))
-    counts = "threads total_timesteps total_episodes max_episode_steps checkpoint_frequency log_frequency eval_episodes"
-    require(args, counts, lambda x: x >= 1, "at least 1")
-    require(
-        args, "eval_frequency", lambda x: x >= needs_tests(args), "0 or more, and above 0 for flags that need tests"
-    )
-    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
-
-    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-    try:
-        with watching_for_hangs():
-            env, make_env, default_limit = training_env(args, env_fn)
-    except Exception as error:
-        if env_fn:
+        if env_fn or isinstance(error, BadInput):
             raise
         flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
-        cure = "Install that module, or check --env-id" if isinstance(error, ModuleNotFoundError) else f"Check {flags}"
-        refuse(f"can't make {args.env_id}: {type(error).__name__}: {error}\n{cure}.")
-    check_spaces(env)
-    args = settled(args, env, default_limit)
-    args.check(env)
-    if args.norm_obs is None:
-        torch.manual_seed(args.seed)
-        args = dataclasses.replace(args, norm_obs=kind_of(env) != "table" and has_large_features(args, env))
-    if args.capture_video:
-        check_video(env)
-    if args.total_timesteps <= getattr(args, "learning_starts", 0):
-        say("warning: the run ends before --learning-starts, so nothing will be learned.")
-
-    random.seed(args.seed)
-    np.random.seed(args.seed)
-    torch.manual_seed(args.seed)
-    torch.set_num_threads(args.threads)
-    torch.backends.cudnn.deterministic = args.torch_deterministic
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    device = accelerator if accelerator and args.cuda and kind_of(env) != "table" else torch.device("cpu")
-    return args, env, make_env, device
+        raise BadInput(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.") from None
+    env.reset(seed=0)
+    try:
+        env.reset(seed=2**63 - 1)
+    except Exception:  # it hands its seed to np.random.seed, or to C
+        vars(env.unwrapped)["short_seeds"] = True
+    by_method = env.has_wrapper_attr("action_masks") and not shows_mask(env.observation_space)
+    return MaskInInfo(env) if by_method and args.action_mask is not False and kind_of(env) != "box" else env
 
 
-# --------------------------------------------------------------------------------------------------- run folder and W&B
+def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.Env:
+    if not run.args.capture_video:
+        return env
+    recorder: gym.Env = gym.wrappers.RecordVideo(
+        env, str(run.dir / "videos"), name_prefix=f"from-step-{run.first_step}"
+    )
+    return cleanup.enter_context(recorder)
+
+
+# ------------------------------------------------------------------------------ the run: counters, rows and checkpoints
+
+
+class Tally:
+    """A training episode's rewards, the sum of its costs, and whether its last step was a success."""
+
+    def __init__(self) -> None:
+        self.rewards, self.extras = list[float](), dict[str, float]()
+
+    def add(self, reward: Value, info: Data) -> float:
+        self.rewards.append(number := finite_reward(reward))
+        self.extras.pop("is_success", None)
+        for name in "cost", "is_success":
+            if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):
+                self.extras[name] = self.extras.get(name, 0) + float(info[name])
+        return number
+
+
+@dataclasses.dataclass
+class Progress:
+    """Where training stands."""
+
+    lengths: tuple[int, int | None]  # the steps and episodes of the schedules, however long the run is made
+    id: str  # W&B's
+    step: int = 0
+    episodes: int = 0
+    seconds: float = 0.0
+    last: dict[str, int] = dataclasses.field(default_factory=dict)  # the step of the last "row", "test" and so on
+    unlogged: list[dict[str, float]] = dataclasses.field(default_factory=list)  # episodes that are in no row yet
+    worst_episode: tuple[float, int] = (math.inf, 0)  # its return, and the step at which it ended
+    best_test: tuple[float, int] = (-math.inf, 0)  # its mean return, and its step
+    best_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
+
+    def share_of(self, steps: int, episodes: int | None) -> float:
+        return min(1.0, max(self.step / steps, self.episodes / episodes if episodes else 0))
+
+    def schedule(self) -> float:
+        return self.share_of(*self.lengths)
+
+    def is_due(self, name: str, every: int) -> bool:
+        return every > 0 and self.step // every > self.last.get(name, 0) // every
+
+
+class Run:
+    """The run folder: its metrics, its policies, and a checkpoint of the progress and of the given parts."""
+
+    def __init__(
+        self, args: Args, env: gym.Env, cleanup: contextlib.ExitStack, agent: SAC, buffer: ReplayBuffer
+    ) -> None:
+        self.args, self.env, self.agent, self.dir = args, env, agent, Path(str(args.run_dir))
+        self.buffer = buffer
+        self.parts: dict[str, object] = {"agent": agent, "buffer": buffer}
+        self.progress = Progress((args.total_timesteps, args.total_episodes), uuid.uuid4().hex[:12])
+        self.probes = first_observations(env, args.seed)  # now, as the environment may fail later
+        if args.resume:
+            lock(self.dir, cleanup)
+        log_sizes = self.load() if args.resume else {}
+        self.tracker, self.first_step = Tracker(args, self.progress, cleanup), self.progress.step
+        if not args.resume:
+            lock(self.dir, cleanup)
+            require_no_run(self.dir)  # another process may have been quicker
+        self.signals = cleanup.enter_context(deferred_signals())
+        cleanup.enter_context(watching_for_hangs(self.signals))
+        cleanup.push(self.explain)
+
+        (self.dir / LOGS[0]).touch()
+        for path in filter(Path.exists, (self.dir / name for name in LOGS)):  # later rows will be written again
+            os.truncate(path, min(path.stat().st_size, log_sizes.get(path.name, 0)))
+        self.checkpoint()
+        keep_source(self.dir / "script.py", self.progress.step, will_train=not self.finished())
+        write_json(self.dir / "config.json", settings_of(args) | provenance())
+        preset = f" with --preset {args.preset}" if args.preset != "auto" else ""
+        say(f"{SCRIPT} on {args.env_id}{preset}, from step {self.progress.step:,}, in {self.dir}")
+        self.meter = Speedometer(self.progress, self.share_done(), cleanup)
+        torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
+
+    def share_done(self) -> float:
+        return self.progress.share_of(self.args.total_timesteps, self.args.total_episodes)
+
+    def finished(self) -> bool:
+        return self.share_done() == 1
+
+    def log(self, metrics: Data) -> None:
+        """Write a row. A value is a number, or a tensor whose mean is wanted."""
+        row = {
+            name: value if value is None or type(value) is int else mean_of(value) for name, value in metrics.items()
+        }
+        if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
+            raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
+        append_line(self.dir / LOGS[0], row := {"global_step": self.progress.step} | row)
+        self.tracker.log(row)
+
+    def log_losses(self, losses: dict[str, Tensor | float]) -> None:
+        self.meter.update(self.share_done(), warming_up=not losses)
+        self.log({"charts/SPS": round(self.progress.step / self.progress.seconds)} | prefixed("losses", losses))
+
+    def end_episode(self, episode: Tally) -> None:
+        progress, total = self.progress, sum(episode.rewards)
+        progress.episodes += 1
+        progress.worst_episode = min(progress.worst_episode, (total, progress.step))
+        progress.unlogged.append({"episodic_return": total, "episodic_length": len(episode.rewards)} | episode.extras)
+        if progress.step - progress.last.get("row", 0) >= self.args.log_frequency:
+            self.log_episodes()
+
+    def log_episodes(self) -> None:
+        if episodes := self.progress.unlogged:
+            names = dict.fromkeys(name for episode in episodes for name in episode)
+            means = {name: sum(episode.get(name, 0) for episode in episodes) / len(episodes) for name in names}
+            self.log(prefixed("charts", means | {"episodes": self.progress.episodes}))
+            self.meter.recent_return = means["episodic_return"]
+            self.progress.unlogged, self.progress.last["row"] = [], self.progress.step
+
+    def test_is_due(self) -> bool:
+        """Every --eval-frequency steps, and once more at the end."""
+        progress, every = self.progress, self.args.eval_frequency
+        return progress.is_due("test", every) or (
+            every > 0 and self.finished() and progress.last.get("test") != progress.step
+        )
+
+    def keep_if_best(self, returns: np.ndarray) -> None:
+        progress, mean = self.progress, float(returns.mean())
+        self.log({"eval/mean_return": mean})
+        progress.last["test"] = progress.step
+        progress.worst_episode = min(progress.worst_episode, (float(returns.min()), progress.step))
+        if mean >= progress.best_test[0]:
+            policy = frozen(self.agent.policy)
+            progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
+            write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
+
+    def save_policy(self) -> None:
+        """Write policy.pt, unless it is of this very step. An earlier one is set aside."""
+        path, policy = self.dir / "policy.pt", frozen(self.agent.policy)
+        if self.finished() and self.args.final_policy == "best":
+            policy.load_state_dict(self.progress.best_weights)
+            say(f"the best policy is that of step {self.progress.best_test[1]:,}")
+        if path.exists() and (step := read_torch(path).get("global_step", self.first_step)) != self.progress.step:
+            set_aside(path, step)
+        if not path.exists():
+            write_torch(path, policy_content(policy, self))
+
+    def pause(self) -> None:
+        self.stop_if_signalled()
+        if self.progress.is_due("checkpoint", self.args.checkpoint_frequency):
+            self.checkpoint()
+
+    def stop_if_signalled(self) -> None:
+        if self.signals:
+            self.checkpoint()
+            say(f"Stopped at step {self.progress.step:,}. To go on: {resume_command(self.args)}")
+            raise Stopped(128 + self.signals[0])
+
+    def checkpoint(self) -> None:
+        if self.finished():
+            self.log_episodes()
+        learned = [weight for weight in self.agent.parameters() if weight.requires_grad]
+        if not all(math.isfinite(mean_of(value)) for value in [*learned, *self.agent.losses.values()]):
+            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+        logs = [self.dir / name for name in LOGS if (self.dir / name).exists()]
+        for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        last = self.progress.last | {"checkpoint": self.progress.step}
+        content = {
+            "format": CHECKPOINT_FORMAT,
+            "script": ALGORITHM,
+            "args": settings_of(self.args),
+            "wrappers": wrapper_names(self.env),
+            "added_columns": self.buffer.save(self.dir / "replay"),
+            "run": state_of(dataclasses.replace(self.progress, last=last)),
+            "parts": state_of(self.parts),
+            "log_sizes": {path.name: path.stat().st_size for path in logs},
+        }
+        write_torch(self.dir / "checkpoint.pt", content)
+        self.progress.last = last
+        needed = {f"{start}-{end}.pt" for start, end in self.buffer.files}
+        for path in self.dir.glob("replay/[0-9]*-[0-9]*.pt*"):
+            if path.name not in needed:
+                path.unlink()
+
+    def load(self) -> dict[str, int]:
+        """Take up the checkpoint. Returns the sizes that the logs had then."""
+        content = read_torch(self.dir / "checkpoint.pt")
+        was, now = (
+            [name for name in names if name not in STANDARD_WRAPPERS]
+            for names in (content["wrappers"], wrapper_names(self.env))
+        )
+        if was != now:
+            raise BadInput(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
+        try:
+            restored(self.progress, content["run"])
+            for name, part in self.parts.items():
+                restored(part, content["parts"][name])
+            self.buffer.load(self.dir / "replay", content["added_columns"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            cause = "the networks or the environment were edited since; its script.py is the one that saved it"
+            raise BadInput(f"the checkpoint in {self.dir} does not fit {SCRIPT} ({error!s:.99}): {cause}.") from None
+        done = {"total_timesteps": self.progress.step, "total_episodes": self.progress.episodes}
+        new, old = vars(self.args), content["args"]
+        for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
+            if new[name] and (count > new[name] or count == new[name] == old[name]):
+                raise BadInput(f"the run has reached {count:,} for {flag(name)}, and can't be made shorter: give more.")
+        return content["log_sizes"]
+
+    def explain(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """Tell a failure where it happened."""
+        saved = self.progress.last.get("checkpoint", 0)
+        advice = f"The last good checkpoint, of step {saved:,}, stays in {self.dir}"
+        if isinstance(error, RunError | OSError):
+            raise RunError(f"at step {self.progress.step:,}, {error}.\n{advice}") from None
+        if error:
+            error.add_note(f"The run failed at step {self.progress.step:,}. {advice}.")
+
+
+def hand_over(run: Run) -> int:
+    run.checkpoint()
+    run.save_policy()
+    run.tracker.publish(["policy.pt"], {})
+    say(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` can test it for a certificate.")
+    return 0
+
+
+LOGS = ("metrics.jsonl",)
+CHECKPOINT_FORMAT = 2
+NOT_SAVED = ("args", "training", "rows")  # attributes that a resumed run has from elsewhere
+
+
+def attributes_of(part: object) -> Data | None:
+    """Those of an object of this file, with a network's weights as one of them. None for any other object."""
+    if type(part).__module__ != __name__ or isinstance(part, tuple):
+        return None
+    return {name: value for name, value in vars(part).items() if name[0] != "_" and name not in NOT_SAVED}
+
+
+def state_of(part: Value) -> Value:
+    """All that can change in a part of the run, as plain data. `write_torch` refuses what this can't make plain."""
+    if (attributes := attributes_of(part)) is not None:
+        return state_of(attributes) | ({"state_dict": part.state_dict()} if isinstance(part, nn.Module) else {})
+    if isinstance(part, dict):
+        return {name: state_of(value) for name, value in part.items()}
+    if isinstance(part, np.ndarray | np.generic):
+        return {"numpy": torch.from_numpy(np.array(part))}
+    if isinstance(part, Tensor):
+        return part.detach()
+    return part.state_dict() if hasattr(part, "state_dict") else part
+
+
+def restored(part: Value, state: Value) -> Value:
+    """The inverse of `state_of`. Objects and tensors are changed in place, since optimizers refer to them."""
+    if (attributes := attributes_of(part)) is not None:
+        if isinstance(part, nn.Module):
+            part.load_state_dict(state["state_dict"])
+        for name in (attributes.keys() | state.keys()) - {"state_dict"}:
+            setattr(part, name, restored(attributes.get(name), state[name]))
+    elif hasattr(part, "load_state_dict"):
+        part.load_state_dict(state)
+    elif isinstance(part, Tensor):
+        part.detach().copy_(state)
+    elif isinstance(state, dict) and state.keys() == {"numpy"}:
+        return state["numpy"].numpy()[()]
+    elif isinstance(state, dict):
+        return {name: restored((part or {}).get(name), value) for name, value in state.items()}
+    else:
+        return state
+    return part
+
+
+def keep_source(path: Path, step: int, will_train: bool) -> None:
+    """The run folder has a copy of the script that trains in it. Nothing of ours imports that copy."""
+    if path.exists() and path.read_bytes() != SOURCE and will_train:
+        kept = path.rename(path.with_stem(f"script-{step}"))
+        warn(f"this is not the script that has trained the run so far, which is now {kept}")
+    if not path.exists():
+        write_bytes(path, SOURCE)
+
+
+def set_aside(policy: Path, step: int) -> None:
+    """Put the step into the names of policy.pt and of the certificates about it, so that none lies beside another."""
+    sha = str(sha256_of(policy)).encode()
+    about_it = [path for path in sorted(policy.parent.glob("*.json")) if sha in path.read_bytes()]
+    for path in [*about_it, policy]:
+        if not path.stem.endswith(f"-{step}"):
+            say(f"note: the earlier {path.name} is now {path.rename(path.with_stem(f'{path.stem}-{step}')).name}.")
+
+
+# ----------------------------------------------------------------------------------------------------- the saved policy
+
+
+def describe_space(space: gym.Space) -> Data:
+    """A space as plain data, for policy.pt."""
+    match space:
+        case Box():
+            return {"type": "Box", "low": space.low, "high": space.high, "dtype": space.dtype.name}
+        case Discrete():
+            return {"type": "Discrete", "n": space.n, "start": space.start}
+        case MultiDiscrete():
+            return {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start, "dtype": space.dtype.name}
+        case gym.spaces.MultiBinary():
+            return {"type": "MultiBinary", "shape": space.shape}
+        case gym.spaces.Tuple():
+            return {"type": "Tuple", "spaces": [describe_space(part) for part in space.spaces]}
+        case gym.spaces.Dict():
+            return {"type": "Dict", "spaces": [[key, describe_space(part)] for key, part in space.spaces.items()]}
+    cure = "keep only the parts that are numbers, with gymnasium.wrappers.FilterObservation or TransformObservation"
+    raise BadInput(f"the space {space} is not supported: {cure}.")
+
+
+def build_space(data: Data) -> gym.Space:
+    """The inverse of `describe_space`."""
+    match data["type"]:
+        case "Box":
+            return Box(np.array(data["low"], data["dtype"]), np.array(data["high"], data["dtype"]), dtype=data["dtype"])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["nvec"], data.get("dtype", "int64"), start=data["start"])
+        case "MultiBinary":
+            return gym.spaces.MultiBinary(data["shape"])
+        case "Tuple":
+            return gym.spaces.Tuple([build_space(part) for part in data["spaces"]])
+    return gym.spaces.Dict([(key, build_space(part)) for key, part in data["spaces"]])
+
+
+def first_observations(env: gym.Env, seed: int) -> list[Value]:
+    """A few observations to save with the policy. Through flatten and back, they are copies in the space's types."""
+    space, starts = env.observation_space, (reset(env, seed, "probe", i)[0] for i in range(8))
+    return [gym.spaces.unflatten(space, np.array(gym.spaces.flatten(space, obs))) for obs in starts]
+
+
+def act(policy: Policy, obs: Value, info: Data) -> Value:
+    features, mask = policy.observe(obs, info)
+    return policy.to_env(policy.best(policy.outputs(features), mask))
+
+
+def outputs_for(policy: Policy, observations: Iterable[Value]) -> np.ndarray:
+    return np.array([policy.outputs(policy.observe(obs, {})[0]) for obs in observations])
+
+
+def without_prefix(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Files name a policy's weights as its `net` does."""
+    return {name.removeprefix("net."): weight.clone() for name, weight in weights.items()}
+
+
+def policy_content(policy: Policy, run: Run) -> Data:
+    """All of a policy.pt. Its probes tell a reader whether it has rebuilt the same policy."""
+    args, env, (worst, worst_step) = run.args, run.env, run.progress.worst_episode
+    masked = args.action_mask and kind_of(env) != "box"
+    source = "observation" if masked and shows_mask(env.observation_space) else "info"
+    content = {
+        "kind": "deterministic",
+        "script": SCRIPT,
+        "global_step": run.progress.step,
+        "lowest_return": worst if worst_step else None,
+        "layers": [type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
+        "scaling": policy.scaling,
+        "action_mask": masked,
+        "mask_source": "method" if masked and isinstance(env, MaskInInfo) else source,
+        "observation_space": describe_space(env.observation_space),
+        "action_space": describe_space(env.action_space),
+        "wrappers": wrapper_names(env),
+        "settings": {
+            name: value for name, value in settings_of(args).items() if name not in [*FREE, "run_dir", "resume"]
+        },
+        "probes": {
+            "observations": env.observation_space.to_jsonable(run.probes),
+            "outputs": outputs_for(policy, run.probes),
+            "actions": [act(policy, obs, {}) for obs in run.probes],
+        },
+    }
+    for name in "env_id", "env_kwargs", "max_episode_steps", "default_limit", "from_env_fn":
+        content[name] = getattr(args, name)
+    plain = json.loads(json.dumps(content, default=lambda array: array.tolist()))  # the same bytes each time
+    return plain | {"weights": without_prefix(policy.state_dict())}
+
+
+def read_policy(path: Path) -> Policy:
+    saved, spaces = read_torch(path), gym.Env[Value, Value]()
+    try:
+        spaces.observation_space = build_space(saved["observation_space"])
+        spaces.action_space = build_space(saved["action_space"])
+        width = next((len(weight) for weight in saved["weights"].values() if weight.ndim == 2), 0)
+        shown = dict(hidden_size=width, norm_obs="Normalize" in saved["layers"], action_mask=saved["action_mask"])
+        settings = shown | saved.get("settings", {}) | {"device": "cpu"}  # the first release saved none
+        with torch.random.fork_rng(devices=[]):
+            policy = make_policy(Args(**{name: settings[name] for name in settings.keys() & vars(Args())}), spaces)
+        names = {name.removeprefix("net."): name for name in policy.state_dict()}
+        policy.load_state_dict({names.get(name, name): weight for name, weight in saved["weights"].items()})
+        policy, expected = frozen(policy), np.array(saved["probes"]["outputs"])
+        outputs = outputs_for(policy, spaces.observation_space.from_jsonable(saved["probes"]["observations"]))
+        if not np.allclose(outputs, expected, rtol=1e-4, atol=1e-4 * abs(expected).max()):  # CPUs round apart
+            raise ValueError("its outputs differ from those saved with it")
+    except Exception as error:
+        fault, cure = " ".join(str(error).split())[:300], "load it with the script.py in its run folder"
+        raise BadInput(f"{path} does not fit the networks of {SCRIPT} ({fault}): {cure}.") from None
+    return policy
+
+
+def load_policy(path: str | Path) -> Callable[[Value, Data], Value]:
+    """`policy(obs, info) -> action` from a run folder or a policy.pt, built with this file's own networks."""
+    path = Path(path, "policy.pt") if Path(path).is_dir() else Path(path)
+    policy, needs_mask = read_policy(path), read_torch(path).get("mask_source") == "method"
+
+    def deployed(obs: Value, info: Data) -> Value:
+        if needs_mask and not info.keys() & {"action_mask", "admissible_actions"}:
+            raise ValueError('the policy was trained with masks: give it info | {"action_mask": env.action_masks()}')
+        return act(policy, obs, info)
+
+    return deployed
+
+
+# ------------------------------------------------------------------------------------------ files, W&B and the terminal
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
@@ -1561,18 +1408,21 @@ def write_bytes(path: Path, data: bytes | memoryview) -> None:
         draft.unlink(missing_ok=True)
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_bytes(path, json.dumps({"format": FORMAT} | content, indent=2, allow_nan=False).encode() + b"\n")
+def write_json(path: Path, content: Data) -> None:
+    write_bytes(path, json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
 
 
-def write_torch(path: Path, content: dict[str, Any]) -> None:
-    torch.save({"format": FORMAT} | content, data := io.BytesIO())
+def write_torch(path: Path, content: Data) -> None:
+    torch.save({"format": 1} | content, data := io.BytesIO())
+    data.seek(0)
+    if foreign := torch.serialization.get_unsafe_globals_in_checkpoint(data):
+        raise RunError(f"{path.name} can't hold a {foreign[0]}: keep tensors, arrays and numbers, or see NOT_SAVED")
     write_bytes(path, data.getbuffer())
 
 
-def read_torch(path: Path) -> dict[str, Any]:
+def read_torch(path: Path) -> Data:
     if not path.is_file():
-        refuse(f"{path} does not exist: name the folder of a run, with all of its files.")
+        raise BadInput(f"{path} does not exist: name the folder of a run, with all of its files.")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not compare the checksums
             if archive.testzip():
@@ -1580,17 +1430,13 @@ def read_torch(path: Path) -> dict[str, Any]:
         content = torch.load(path, map_location="cpu", weights_only=True)  # never runs code from the file
         version = int(content["format"] if isinstance(content, dict) else "")
     except Exception:
-        refuse(f"{path} is cut off, damaged or not written by these scripts: restore it from a copy.")
-    if version > FORMAT:
-        refuse(f"{path} has format {version}, and this script reads up to {FORMAT}: use a newer release.")
+        raise BadInput(f"{path} is cut off, damaged or not written by these scripts: restore a copy.") from None
+    if version > (CHECKPOINT_FORMAT if path.name == "checkpoint.pt" else 1):
+        raise BadInput(f"{path} has format {version}, which this script can't read: use a newer release.")
     return content
 
 
-def sha256_of(path: Path) -> str | None:
-    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
-
-
-def append_line(path: Path, row: dict[str, Any]) -> None:
+def append_line(path: Path, row: Data) -> None:
     line = json.dumps(row, allow_nan=False).encode() + b"\n"
     with path.open("ab", buffering=0) as file:
         size = file.tell()
@@ -1599,576 +1445,494 @@ def append_line(path: Path, row: dict[str, Any]) -> None:
             raise OSError(f"no space left for {path}")
 
 
-def prefixed(prefix: str, metrics: dict[str, Any]) -> dict[str, Any]:
+def sha256_of(path: Path) -> str | None:
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+@functools.cache
+def provenance() -> Data:
+    versions = {"python": sys.version.split()[0]}
+    for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return {"format": 1, "script": SCRIPT, "script_sha256": hashlib.sha256(SOURCE).hexdigest(), "versions": versions}
+
+
+def lock(folder: Path, cleanup: contextlib.ExitStack) -> None:
+    """Be the only process that writes this folder. The lock has a file of its own: on SMB it would block our writes."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        cleanup.enter_context(filelock.FileLock(folder / ".lock", timeout=0))
+    except filelock.Timeout:
+        raise BadInput(f"another process is writing to {folder}: stop it, or choose another --run-dir.") from None
+    except OSError as error:
+        raise BadInput(f"can't write to {folder} ({error.strerror}): choose another --run-dir.") from None
+    cleanup.callback((folder / ".lock").unlink, missing_ok=True)  # whoever locks the removed file then starts again
+
+
+def require_no_run(folder: Path) -> None:
+    names = "checkpoint.pt", "config.json", "policy.pt", "certificate.json", "script.py", *LOGS
+    if any((folder / name).is_file() and (folder / name).stat().st_size for name in names):
+        raise BadInput(f"{folder} already holds a run: go on with it by --resume, or choose another --run-dir.")
+
+
+def prefixed(prefix: str, metrics: Data) -> Data:
     """A name that has a prefix of its own keeps that."""
     return {name if "/" in name else f"{prefix}/{name}": value for name, value in metrics.items()}
 
 
-def as_number(value: Any) -> Any:
-    if isinstance(value, Tensor | np.ndarray):
-        return torch.as_tensor(value).detach().float().mean().item()
-    return value.item() if isinstance(value, np.generic) else value
+def mean_of(value: Tensor | np.ndarray | float) -> float:
+    return value.detach().float().mean().item() if isinstance(value, Tensor) else float(np.mean(value))
 
 
 def file_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9_.-]", "_", text)
 
 
-@functools.cache
-def version_of(package: str) -> str:
-    return importlib.metadata.version(package)
-
-
-def versions() -> dict[str, str]:
-    found = {"python": sys.version.split()[0]}
-    for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            found[name] = version_of(name)
-    return found
-
-
-def state_of(part: Any) -> Any:
-    if isinstance(part, np.random.Generator):
-        return part.bit_generator.state
-    return part if isinstance(part, Tensor | list | dict) else part.state_dict()
-
-
-def restore(part: Any, state: Any) -> None:
-    if isinstance(part, np.random.Generator):
-        part.bit_generator.state = state
-    elif isinstance(part, Tensor):
-        part.detach().copy_(state.detach())
-    elif isinstance(part, list):
-        for item, saved in zip(part, state, strict=True):
-            restore(item, saved)
-    elif isinstance(part, dict):
-        part.update(state)
-    else:
-        part.load_state_dict(state)
-
-
 class Tracker:
     """Weights & Biases under --track. Once it has started, no failure of it stops training."""
 
-    def __init__(self, args: Args, run_id: str) -> None:
-        self.run: Any = None
-        self.dir = Path(str(args.run_dir))
+    def __init__(self, args: Args, progress: Progress, cleanup: contextlib.ExitStack) -> None:
+        self.dir, self.progress, self.active = Path(str(args.run_dir)), progress, args.track
         self.videos = set(self.dir.glob("videos/*.mp4"))
         if not args.track:
             return
         try:
             self.wandb = importlib.import_module("wandb")
             self.run = self.wandb.init(
-                project=args.wandb_project_name, entity=args.wandb_entity, name=self.dir.name,
-                id=None if os.environ.get("WANDB_SWEEP_ID") else run_id, resume="allow",
+                project=args.wandb_project_name,
+                entity=args.wandb_entity,
+                name=self.dir.name,
+                id=None if os.environ.get("WANDB_SWEEP_ID") else progress.id,  # a sweep's agent chooses its own
+                resume="allow",
                 settings=self.wandb.Settings(init_timeout=30, finish_timeout=120),
-            )  # fmt: skip
+            )
             self.run.config.update(settings_of(args), allow_val_change=True)
             self.run.define_metric("global_step")
             self.run.define_metric("*", step_metric="global_step")
         except Exception as error:
             cure = "Check the network and run `wandb login`, or set WANDB_MODE=offline, or leave out --track."
-            refuse(f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n{cure}")
+            raise BadInput(f"Weights & Biases could not start: {str(error).partition(chr(10))[0]}\n{cure}") from None
+        progress.id = str(self.run.id)
+        cleanup.push(lambda kind, *_: self.send(lambda: self.run.finish(exit_code=int(kind is not None))))
 
-    @contextlib.contextmanager
-    def guarded(self) -> Iterator[None]:
+    def send(self, call: Callable[[], object]) -> None:
+        """Send any new videos, and make the call."""
         try:
-            yield
+            for path in sorted(set(self.dir.glob("videos/*.mp4")) - self.videos) if self.active else ():
+                self.videos.add(path)
+                self.run.log({"global_step": self.progress.step, "videos": self.wandb.Video(str(path), format="mp4")})
+            if self.active:
+                call()
         except Exception as error:
-            print(f"warning: tracking has stopped ({error}); metrics.jsonl still gets every row.", file=sys.stderr)
-            self.run = None
+            warn(f"tracking has stopped ({error}); metrics.jsonl still gets every row")
+            self.active = False
 
-    def log(self, row: dict[str, Any], latest_step: int) -> None:
-        if self.run:
-            with self.guarded():
-                self.run.log(row)  # with step=, W&B would drop a cycle's late row
-                if row["global_step"] < latest_step:
-                    self.run.summary["global_step"] = latest_step
-                self.log_videos(latest_step)
+    def log(self, row: Data) -> None:
+        self.send(lambda: self.run.log(row))  # with step=, W&B would drop the rows that a resumed run repeats
 
-    def log_videos(self, step: int) -> None:
-        for path in sorted(set(self.dir.glob("videos/*.mp4")) - self.videos):
-            self.videos.add(path)
-            self.run.log({"global_step": step, "videos": self.wandb.Video(str(path), format="mp4")})
+    def publish(self, files: list[str], summary: Data) -> None:
+        def upload() -> None:
+            artifact = self.wandb.Artifact(f"{file_name(self.dir.name)[:100]}-{self.run.id}", type="model")
+            for name in files:
+                artifact.add_file(str(self.dir / name))
+            self.run.log_artifact(artifact)
+            self.run.summary.update(summary)
 
-    def publish(self, files: list[str], summary: dict[str, Any]) -> None:
-        if self.run:
-            with self.guarded():
-                artifact = self.wandb.Artifact(f"{file_name(self.dir.name)[:100]}-{self.run.id}", type="model")
-                for name in files:
-                    artifact.add_file(str(self.dir / name))
-                self.run.log_artifact(artifact)
-                self.run.summary.update(summary)
-
-    def close(self, step: int, failed: bool) -> None:
-        if self.run:
-            with self.guarded():
-                self.log_videos(step)
-                self.run.finish(exit_code=int(failed))
-
-
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the only process that writes this folder. The lock has a file of its own: on SMB it would block our writes."""
-    path = folder / ".lock"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = path.open("ab")
-    except OSError as error:
-        refuse(f"can't write to {folder} ({error.strerror}): choose another --run-dir.")
-    with file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if not os.path.samestat(os.fstat(file.fileno()), path.stat()):  # its last holder has just removed it
-                raise BlockingIOError
-        except (BlockingIOError, PermissionError, FileNotFoundError):
-            refuse(f"another process is writing to {folder}: stop it, or choose another --run-dir.")
-        except OSError as error:
-            refuse(f"can't lock {folder} ({error.strerror}): choose another --run-dir.")
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def catching_signals(handler: Callable[[int, Any], None]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in signal.SIGINT, signal.SIGTERM:
-                stack.callback(signal.signal, number, signal.signal(number, handler))
-        with watching_for_hangs():
-            yield
+        self.send(upload)
 
 
 class Speedometer:
     """The speed and the time left: a bar on a terminal, and elsewhere a line now and then."""
 
-    def __init__(self, step: int, progress: float, earlier: tuple[int, float]) -> None:
-        self.first_step, self.started, self.earlier = step, time.time(), earlier
-        self.shown, self.pace_from = self.started, (self.started, step, progress)
-        self.bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None, leave=False)
+    def __init__(self, progress: Progress, share: float, cleanup: contextlib.ExitStack) -> None:
+        self.progress, self.shown, self.recent_return = progress, time.time(), math.nan
+        self.started, self.pace_from = self.shown - progress.seconds, (self.shown, progress.step, share)
+        bar = tqdm(total=1.0, bar_format="{percentage:3.0f}%|{bar}| {desc}", disable=None, leave=False)
+        self.bar = cleanup.enter_context(bar)
 
-    def timed(self, step: int) -> tuple[int, float]:
-        """Steps and seconds so far, with those before a resume."""
-        return self.earlier[0] + step - self.first_step, self.earlier[1] + time.time() - self.started
-
-    def show(self, step: int, progress: float, recent_return: float, warming_up: bool) -> None:
-        now, (then, first, start) = time.time(), self.pace_from
+    def update(self, share: float, warming_up: bool) -> None:
+        now, step, (then, first_step, first_share) = time.time(), self.progress.step, self.pace_from
+        self.progress.seconds = now - self.started
         if warming_up:  # that trains nothing, so its pace is no guide to the time left
-            self.pace_from = now, step, progress
-        if now - self.shown > (20 if self.bar.disable else 1) and progress > start:
-            left = tqdm.format_interval((1 - progress) * (now - then) / (progress - start))
-            recent = "" if math.isnan(recent_return) else f", recent return {recent_return:,.4g}"
-            text = f"step {step:,}, {(step - first) / (now - then):,.0f} steps/s{recent}, {left} left"
-            self.shown = now
+            self.pace_from = now, step, share
+        if now - self.shown > (20 if self.bar.disable else 1) and share > first_share:
+            left = tqdm.format_interval((1 - share) * (now - then) / (share - first_share))
+            recent = "" if math.isnan(self.recent_return) else f", recent return {self.recent_return:,.4g}"
+            text = f"step {step:,}, {(step - first_step) / (now - then):,.0f} steps/s{recent}, {left} left"
+            self.shown, self.bar.n = now, share
+            self.bar.set_description_str(text)
             if self.bar.disable:
-                say(f"{progress:4.0%} {text}")
-            else:
-                self.bar.n = progress
-                self.bar.set_description_str(text)
+                say(f"{share:4.0%} {text}")
 
 
-# ---------------------------------------------------------------------------------------------------------- checkpoints
-
-
-def outline(net: nn.Module) -> str:
-    """A network's layers, and the names that its own `forward` methods use: enough to notice most edits."""
-    own = [type(layer) for layer in net.modules() if not type(layer).__module__.startswith("torch.")]
-    return repr(net) + repr([sorted(inspect.unwrap(kind.forward).__code__.co_names) for kind in own])
-
-
-def write_checkpoint(run: "Run") -> None:
-    run.check_finite()
-    logs = [run.dir / name for name in run.LOGS if (run.dir / name).exists()]
-    for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-    losses = {name: torch.as_tensor(value).detach() for name, value in run.agent.losses.items()}
-    content: dict[str, Any] = dict(
-        script=ALGORITHM,
-        file=SCRIPT,
-        wrappers=run.wrappers,
-        args=settings_of(run.args),
-        run={name: getattr(run, name) for name in run.SAVED},
-        parts={name: state_of(part) for name, part in run.parts.items()} | {"losses": losses},
-        outlines={name: outline(part) for name, part in run.parts.items() if isinstance(part, nn.Module)},
-        torch_rng=torch.get_rng_state(),
-        log_sizes={path.name: path.stat().st_size for path in logs},
-        replay=run.buffer.save(run.dir / "replay") if run.buffer else [],
-    )
-    write_torch(run.dir / "checkpoint.pt", content)
-    needed = {f"{start}-{end}.pt" for start, end in content["replay"]}
-    for path in run.dir.glob("replay/[0-9]*-[0-9]*.pt*"):
-        if path.name not in needed:
-            path.unlink()
-
-
-def read_checkpoint(run: "Run") -> dict[str, int]:
-    """Take up the checkpoint. Returns the sizes that the logs had then."""
-    content = read_torch(run.dir / "checkpoint.pt")
-    if own_wrappers(content["wrappers"]) != own_wrappers(run.wrappers):
-        refuse(f"this run's environment had the wrappers {content['wrappers']}, and they can't change.")
-    vars(run).update({name: value for name, value in content["run"].items() if name in run.SAVED})
-    edited = [
-        name for name, was in content.get("outlines", {}).items() if outline(run.parts.get(name, nn.Module())) != was
-    ]
+def say(text: str) -> None:
     try:
-        for name, part in run.parts.items():
-            restore(part, content["parts"][name])
-        name = "replay buffer"
-        if run.buffer:
-            run.buffer.load(run.dir / "replay", content["replay"])
-    except (KeyError, RuntimeError, ValueError):
-        cause = f"the networks or the environment were edited since {content.get('file', ALGORITHM)} saved it"
-        refuse(f"the checkpoint in {run.dir} does not fit the {name} of {SCRIPT}: {cause}.")
-    if edited:
-        say(f"warning: {SCRIPT}'s networks ({', '.join(edited)}) were edited since, and go on from the saved weights.")
-    torch.manual_seed(seed_for(run.args.seed, "resume", run.step))  # an accelerator's stream starts anew
-    torch.set_rng_state(content["torch_rng"])
-    done, new, old = dict(total_timesteps=run.step, total_episodes=run.episodes), vars(run.args), content["args"]
-    for name, count in done.items() if any(new[name] != old[name] for name in done) else ():
-        if new[name] and (count > new[name] or count == new[name] == old[name]):
-            refuse(f"the run has reached {count:,} for {flag(name)}, and can't be made shorter: give more.")
-    return content["log_sizes"]
+        tqdm.write(text)
+        sys.stdout.flush()
+    except BrokenPipeError:  # `head` has seen enough, or Ctrl-C ended a `tee`; the run and its exit code still count
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-# ----------------------------------------------------------------------------------------------------- the saved policy
+def warn(text: str) -> None:
+    tqdm.write(f"warning: {text}.", file=sys.stderr)
 
 
-def first_observations(env: gym.Env, seed: int) -> list[Any]:
-    """A few observations to save with the policy. Through flatten and back, they are copies in the space's types."""
-    space = env.observation_space
-    with keeping_random_state():
-        starts = (env.reset(seed=episode_seed(env, seed, "probe", i))[0] for i in range(8))
-        return [gym.spaces.unflatten(space, np.array(gym.spaces.flatten(space, obs))) for obs in starts]
+# ----------------------------------------------------------------------------------------------------------- setting up
+
+# The settings that a resumed run may change
+FREE = "total_timesteps total_episodes threads cuda device track wandb_project_name wandb_entity".split()
 
 
-def policy_content(run: "Run", policy: Any, env: gym.Env) -> dict[str, Any]:
-    """All of a policy.pt. It calls nothing of the environment, which may have failed by now."""
-    args, policy, space = run.args, frozen(policy), env.observation_space
-    by_method = policy.action_mask and any(isinstance(layer, MaskInInfo) for layer in wrappers(env))
-    seen = [policy.observe(obs, {}) for obs in run.probes]
-    content = dict(
-        kind="deterministic", script=SCRIPT, global_step=run.step,
-        lowest_return=run.worst_episode[0] if run.worst_episode[1] else None,
-        layers=[type(layer).__name__ for layer in list(policy.net.children()) or [policy.net]],
-        scaling=policy.scaling, action_mask=policy.action_mask,
-        mask_source="method" if by_method else policy.mask_source,
-        observation_space=describe_space(space), action_space=describe_space(env.action_space),
-        env_id=args.env_id, env_kwargs=args.env_kwargs, max_episode_steps=args.max_episode_steps,
-        default_limit=args.default_limit, wrappers=wrapper_names(env), from_env_fn=args.from_env_fn,
-        settings={name: value for name, value in settings_of(args).items() if name not in [*FREE, "run_dir", "resume"]},
-        probes=dict(
-            observations=space.to_jsonable(run.probes),
-            outputs=[policy.outputs(features).tolist() for features, _ in seen],
-            actions=[np.asarray(policy.decide(*each)).tolist() for each in seen],
-        ),
-    )  # fmt: skip
-    content = json.loads(json.dumps(content, default=np.ndarray.tolist))  # plain data, and the same bytes each time
-    return content | {"weights": {name: weight.clone() for name, weight in policy.net.state_dict().items()}}
+def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
+    """Settle and check every setting, and open the environment. Writes nothing; from here on `args` is only read."""
+    args = dataclasses.replace(args, **as_plain(args), from_env_fn=env_fn is not None)
+    if args.resume:
+        args = resumed(args)
+    elif args.run_dir:
+        require_no_run(Path(args.run_dir))
+    if env_fn and args.env_kwargs:
+        raise BadInput("env_kwargs would not reach the environment: pass them inside env_fn.")
+    require(args, "max_episode_steps", lambda x: x >= 1, "at least 1")
+    if args.capture_video and sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "osmesa" if ctypes.util.find_library("OSMesa") else "egl")
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    env = cleanup.enter_context(open_env(args, env_fn, **({"render_mode": "rgb_array"} if args.capture_video else {})))
+    make_env = functools.partial(open_env, args, env_fn)
+    check_env(args, env)
+    args = settled(args, env)
+    check_settings(args, env)
+    torch.set_num_threads(args.threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    if args.norm_obs is AUTO:
+        args = dataclasses.replace(args, norm_obs=kind_of(env) != "table" and has_large_features(args, env))
+    torch.manual_seed(seed_for(args.seed, "weights"))
+    return args, env, make_env
 
 
-def write_policy(folder: Path, content: dict[str, Any], resumed_at: int) -> None:
-    """Write policy.pt. An earlier one stays if it has these very weights, and is otherwise set aside."""
-    if (path := folder / "policy.pt").exists():
-        earlier: dict[str, Any] = {}
-        with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):
-            earlier = read_torch(path)
-        old, new = earlier.get("weights", {}), content["weights"]
-        if old.keys() == new.keys() and all(torch.equal(old[name], new[name]) for name in new):
-            return
-        set_aside(folder, earlier.get("global_step", resumed_at))
-    write_torch(path, content)
+def settings_of(args: Args) -> Data:
+    return {name: value for name, value in dataclasses.asdict(args).items() if name != "typed"}
 
 
-def set_aside(folder: Path, step: int) -> None:
-    """Put the step into the names of policy.pt and of the certificates about it, so that none lies beside another."""
-    sha, paths = str(sha256_of(folder / "policy.pt")), []
-    for path in sorted(folder.glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            if json.loads(path.read_bytes())["policy_sha256"] == sha and not path.stem.endswith(f"-{step}"):
-                paths.append(path)
-    for path in [*paths, folder / "policy.pt"]:
-        kept = path.with_stem(f"{path.stem}-{step}")
-        kept = path.rename(kept.with_stem(f"{path.stem}-{sha[:8]}-{step}") if kept.exists() else kept)
-        say(f"note: the earlier {path.name} is now {kept.name}.")
+def as_plain(args: Args) -> Data:
+    """Those settings that are not yet plain data, which is all that files hold. A sweep gives a dict as Python does."""
+    plain: Data = {name: str(value) for name, value in vars(args).items() if isinstance(value, Path)}
+    plain |= {name: value.item() for name, value in vars(args).items() if isinstance(value, np.generic)}
+    for read in (json.loads, ast.literal_eval) if isinstance(args.env_kwargs, str) else (dict,):
+        with contextlib.suppress(SyntaxError, TypeError, ValueError):
+            return plain | {"env_kwargs": json.loads(json.dumps({**read(args.env_kwargs)}, allow_nan=False))}
+    raise BadInput(f"""--env-kwargs must be a JSON object such as '{{"g": 9.8}}', not {args.env_kwargs}.""")
 
 
-def load_policy(path: str | Path) -> Callable[[Any, dict[str, Any]], Any]:
-    """`policy(obs, info) -> action` from a run folder or a policy.pt, built with this file's own networks."""
-    path = Path(path, "policy.pt") if Path(path).is_dir() else Path(path)
-    with as_policy_error(), keeping_random_state():
-        saved = read_torch(path)
-        try:
-            spaces: Any = gym.Env()
-            spaces.observation_space = build_space(saved["observation_space"])
-            spaces.action_space = build_space(saved["action_space"])
-            observations = spaces.observation_space.from_jsonable(saved["probes"]["observations"])
-            spaces.reset = lambda seed: (observations[0], {})
-            width = next(len(weight) for weight in saved["weights"].values() if weight.ndim == 2)
-            shown = dict(hidden_size=width, norm_obs="Normalize" in saved["layers"], action_mask=saved["action_mask"])
-            settings = saved.get("settings") or {name: value for name, value in shown.items() if hasattr(Args, name)}
-            args = settled(Args(**stored_settings(settings)), spaces, False)
-            policy = frozen(make_agent(args, spaces, torch.device("cpu")).policy)
-            policy.net.load_state_dict(saved["weights"])
-            policy.mask_source, expected = saved.get("mask_source", "info"), np.array(saved["probes"]["outputs"])
-            outputs = [policy.outputs(policy.observe(obs, {})[0]) for obs in observations]
-            if not np.allclose(outputs, expected, rtol=1e-4, atol=1e-4 * abs(expected).max()):  # CPUs round apart
-                raise ValueError("its outputs differ from those saved with it")
-        except Exception as error:
-            fault = " ".join(str(error).split())[:300]
-            refuse(f"{path} does not fit the networks of {SCRIPT} ({fault}): load it with the script that saved it.")
-    return policy
-
-
-class Tests(TypedDict):
-    """What --eval-frequency adds to a checkpoint."""
-
-    step: int  # of the last test
-    returns: list[float]
-    best_step: int
-    best_return: float
-    best_weights: dict[str, Tensor]
-
-
-def evaluate(run: "Run") -> None:
-    """Test the deterministic policy, on seeds that nothing else uses, and keep it if it is the best so far."""
-    args, tests, policy, env = run.args, run.tests, frozen(run.agent.policy), SeedsEverything(run.test_env)
-    seeds = [episode_seed(env, args.seed, "eval", run.step, i) for i in range(args.eval_episodes)]
-    with keeping_random_state():
-        tests["step"], tests["returns"] = (
-            run.step,
-            [sum(play(env, policy, seed, args.max_episode_steps)) for seed in seeds],
+def resumed(args: Args) -> Args:
+    """The settings of the run in `args.resume`, with the few changes that are allowed."""
+    folder, defaults = Path(str(args.resume)), settings_of(Args())
+    content = read_torch(folder / "checkpoint.pt")
+    if not isinstance(content.get("args"), dict) or "script" not in content:
+        raise BadInput(f"{folder / 'checkpoint.pt'} is not a checkpoint of these scripts.")
+    if content["script"] != ALGORITHM:
+        raise BadInput(f"{folder} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
+    if content["format"] < CHECKPOINT_FORMAT:
+        raise BadInput(
+            f"{folder} is of an earlier release. First run: python certify.py upgrade {shlex.quote(str(folder))}"
         )
-    run.worst_episode = min(run.worst_episode, (min(tests["returns"]), run.step))
-    run.log({"eval/mean_return": (mean := float(np.mean(tests["returns"])))})
-    if mean >= tests["best_return"]:
-        tests["best_step"], tests["best_return"], tests["best_weights"] = run.step, mean, policy.net.state_dict()
-        write_torch(run.dir / "best_policy.pt", policy_content(run, policy, run.plain_env))
+    if unknown := content["args"].keys() - defaults:
+        raise BadInput(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use its script.py.")
+    saved = defaults | content["args"] | {"resume": args.resume, "run_dir": args.resume, "device": AUTO}
+    saved |= {name: min(saved[name], allowed_cores()) for name in ("threads",)}
+    if saved["from_env_fn"] != args.from_env_fn:
+        raise BadInput(f"{folder} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it so.")
+    for name, value in settings_of(args).items():
+        if (
+            (value != defaults[name] or name in args.typed)
+            and value != saved[name]
+            and (name, value) != ("preset", "auto")
+        ):
+            if name not in FREE:
+                cure = f"Only {', '.join(map(flag, FREE))} may."
+                raise BadInput(f"{flag(name)} is {saved[name]} in this run, and can't change. {cure}")
+            saved[name] = value
+    return Args(**saved, typed=args.typed)
 
 
-# -------------------------------------------------------------------------------------------------------------- the run
+def allowed_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-class Run:
-    """Where training stands, and its rows of metrics. It ties together the run folder's pieces above."""
+def defaults_for(args: Args, kind: str, task: str) -> Data:
+    """What the settings that were left open get."""
+    cores = allowed_cores()
+    values: Data = dict(threads=min(max(cores // 2, 1), 4))
+    values["preset"] = preset = "fast" if args.preset == "auto" and f"fast {task}" in DEFAULTS else args.preset
+    for row in "all", kind, task, preset, f"{preset} {kind}", f"{preset} {task}":
+        values |= DEFAULTS.get(row, {})
+    if args.preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
+        values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
+    if args.alpha is not AUTO:
+        values["alpha_decay"] = 1.0  # the user's alpha stays as given
+    if args.eval_frequency == 0:
+        values["final_policy"] = "last"
+    best = (args.final_policy or values["final_policy"]) == "best"
+    values["eval_frequency"] = values.get("eval_frequency", 5_000) if best else 0
+    return values
 
-    LOGS = ("metrics.jsonl", "certificates.jsonl")
-    SAVED = ("step", "episodes", "lengths", "window", "extras", "last_row", "recent_return", "worst_episode",
-             "reward_unit", "timed", "id")  # fmt: skip
 
-    def __init__(self, args: Args, env: gym.Env, agent: Any, buffer: Any = None, **parts: Any) -> None:
-        self.args, self.env, self.agent, self.buffer = args, env, agent, buffer
-        self.dir, self.parts = Path(str(args.run_dir)), agent.parts() | parts | {"losses": agent.losses}
-        self.plain_env, self.test_env, self.wrappers = env, env, wrapper_names(env)  # without the video recorder
-        self.tests = Tests(step=0, returns=[], best_step=0, best_return=-math.inf, best_weights={})
-        self.parts |= {"tests": self.tests} if args.eval_frequency else {}
-        self.between_episodes: Callable[[Run], None] = lambda run: None  # it may set `stopped`, to end training early
-        self.step = self.episodes = self.last_row = self.saved_step = self.signal = 0
-        self.lengths = (args.total_timesteps, args.total_episodes)  # of the schedules, however long the run is made
-        self.window: list[tuple[float, int]] = []  # returns and lengths that are in no row yet
-        self.extras: dict[str, list[float]] = {}  # and those episodes' costs and successes
-        self.timed = (0, 0.0)  # the steps and seconds behind charts/SPS, at the last row
-        self.worst_episode = (math.inf, 0)  # its return, and the step at which it ended
-        self.reward_unit, self.signalled = 1.0, 0.0  # see --shrink-rewards, and `on_signal`
-        self.in_episode, self.stopped, self.recent_return, self.id = False, False, math.nan, uuid.uuid4().hex[:12]
+def settled(args: Args, env: gym.Env) -> Args:
+    """The settings with all that was left open filled in. A resumed run has only its device open."""
+    on_gpu = args.cuda and torch.cuda.is_available()
+    chosen: Data = {"device": "cpu" if kind_of(env) == "table" else args.device or ("cuda" if on_gpu else "cpu")}
+    if args.resume:
+        return dataclasses.replace(args, **chosen)
+    simulator, limit = type(env.unwrapped), time_limit(env)
+    home = {"box": "gymnasium", "table": "icu_sepsis"}.get(kind_of(env))  # a task's rows are for its own spaces
+    task = simulator.__name__ if simulator.__module__.partition(".")[0] == home else ""
+    values = defaults_for(args, kind_of(env), task) | {"max_episode_steps": limit or 1_000}
+    chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO or name == "preset"}
+    if not limit and not args.max_episode_steps:
+        chosen["default_limit"] = True
+        say("note: the environment has no TimeLimit, so it gets 1,000 steps; --max-episode-steps sets another.")
+    if args.from_env_fn and args.env_id == Args.env_id:
+        chosen["env_id"] = env.unwrapped.spec.id if env.unwrapped.spec else simulator.__name__
+    milliseconds = time.time_ns() // 10**6  # a sweep may start several runs of one seed within a second
+    name = file_name(f"{chosen.get('env_id', args.env_id)}__{args.exp_name}__{args.seed}__{milliseconds}")
+    return dataclasses.replace(args, **chosen, run_dir=args.run_dir or f"runs/{name}")
 
-    def __enter__(self) -> Self:
-        with explained_failures(), contextlib.ExitStack() as stack:
-            self.probes, log_sizes = first_observations(self.env, self.args.seed), {}
-            if self.args.resume:
-                self.lock(stack)
-                log_sizes = self.load()
-            self.tracker = Tracker(self.args, self.id)
-            self.id = str(self.tracker.run.id) if self.tracker.run else self.id  # a sweep's agent chooses its own
-            stack.push(lambda kind, error, trace: self.tracker.close(self.step, failed=kind is not None))
-            stack.callback(lambda: self.env.close())
-            if not self.args.resume:
-                self.lock(stack)
-                check_run_dir(self.dir)  # another process may have been quicker
-            for name in self.LOGS:  # rows written after the checkpoint will be written again
-                if (path := self.dir / name).exists():
-                    os.truncate(path, min(path.stat().st_size, log_sizes.get(name, 0)))
-            stack.enter_context(catching_signals(self.on_signal))
-            try:
-                (self.dir / self.LOGS[0]).touch()
-                self.checkpoint()
-                write_json(
-                    self.dir / "config.json", settings_of(self.args) | {"script": SCRIPT, "versions": versions()}
-                )
-            except OSError as error:
-                raise SystemExit(f"error: can't write to {self.dir}: {error}.") from None
-            if self.args.capture_video:
-                folder, prefix = str(self.dir / "videos"), f"from-step-{self.step}"
-                self.env = gym.wrappers.RecordVideo(self.env, folder, name_prefix=prefix)
-            preset = f" with --preset {name}" if (name := getattr(self.args, "preset", "auto")) != "auto" else ""
-            say(f"{SCRIPT} on {self.args.env_id}{preset}, from step {self.step:,}, in {self.dir}")
-            self.meter = Speedometer(self.step, self.progress(), self.timed)
-            stack.enter_context(self.meter.bar)
-            self.cleanup = stack.pop_all()
-        return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> None:
-        with explained_failures():
-            self.cleanup.__exit__(kind, error, trace)
-            advice = f"The last good checkpoint, of step {self.saved_step:,}, stays in {self.dir}."
-            if isinstance(error, RunError | OSError):
-                raise Exit(1, f"at step {self.step:,}, {error}.\n{advice}") from None
-            if error:
-                error.add_note(f"The run failed at step {self.step:,}. {advice}")
-                raise error
+def has_large_features(args: Args, env: gym.Env) -> bool:
+    """Whether a feature averages over 1,000 in a trial. Without --norm-obs, it would drown out the others."""
+    torch.manual_seed(seed_for(args.seed, "weights"))
+    trial = play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), min(args.max_episode_steps, 100))
+    return bool(np.abs(trial.observations).mean(0, dtype=float).max() > 1_000)
 
-    def progress(self, lengths: tuple[int, int | None] | None = None) -> float:
-        steps, episodes = lengths or (self.args.total_timesteps, self.args.total_episodes)
-        return min(1.0, max(self.step / steps, self.episodes / episodes if episodes else 0))
 
-    def schedule(self) -> float:
-        return self.progress(self.lengths)
+def check_env(args: Args, env: gym.Env) -> None:
+    space, actions, (obs, info) = env.observation_space, env.action_space, env.reset(seed=0)
+    describe_space(space)
+    if not isinstance(actions, Box | Discrete | MultiDiscrete):
+        raise BadInput(f"the actions {actions} are not supported: wrap them to be a Discrete or a Box.")
+    if isinstance(actions, MultiDiscrete):
+        raise BadInput(f"{args.env_id} has MultiDiscrete actions: use ppo_baseline.py.")
+    if isinstance(actions, Box) and not (
+        actions.dtype.kind == "f" and np.abs([actions.low, actions.high]).max() < 1e10
+    ):
+        cure = "gymnasium.wrappers.TransformAction can offer such a Box, and round its actions"
+        raise BadInput(f"the actions {actions} must be floats with finite bounds, below 1e10 in size: {cure}.")
+    if (limit := time_limit(env)) and (args.max_episode_steps or 0) > limit:
+        raise BadInput(f"--max-episode-steps is too high: the environment's own TimeLimit ends episodes at {limit}.")
+    try:
+        if not isinstance(space, Discrete) and (given := flatten(space, obs).size) != flatdim(space):
+            raise ValueError(f"{flatdim(space):,} features declared, and {given:,} given")
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"the environment's observation does not fit its observation_space ({error}).") from None
+    if args.action_mask is not False and kind_of(env) != "box":
+        try:
+            Reader(args, env).allowed(info)
+        except RunError as error:
+            raise BadInput(f"{error}. Correct the environment, or give --no-action-mask.") from None
+        if name := unread_mask(info):
+            advice = 'have a wrapper copy it to "admissible_actions" (a list) or "action_mask" (a flag for each action)'
+            warn(f"info[{name!r}] is not read. If it limits the actions, {advice}")
+    try:
+        if args.capture_video and importlib.import_module("moviepy") and not isinstance(env.render(), np.ndarray):
+            raise ValueError('the environment draws no image; it needs render_mode="rgb_array"')
+    except Exception as error:
+        cure = "Videos need `pip install moviepy pygame-ce`, and MuJoCo without a screen `apt install libosmesa6`."
+        raise BadInput(f"--capture-video can't record: {error}\n{cure}") from None
 
-    def log(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        """Write a row. A value is a number, or a tensor whose mean is wanted."""
-        row = {"global_step": self.step if step is None else step} | {name: as_number(x) for name, x in metrics.items()}
-        if broken := [name for name, value in row.items() if value is not None and not math.isfinite(value)]:
-            raise RunError(f"training has diverged: {broken[0]} is {row[broken[0]]}")
-        append_line(self.dir / self.LOGS[0], row)
-        self.tracker.log(row, self.step)
 
-    def log_losses(self, losses: dict[str, Any]) -> None:
-        steps, seconds = self.timed = self.meter.timed(self.step)
-        self.log({"charts/SPS": round(steps / seconds)} | prefixed("losses", losses))
-        self.meter.show(self.step, self.progress(), self.recent_return, warming_up=not losses)
+def check_settings(args: Args, env: gym.Env) -> None:
+    for field in dataclasses.fields(args):
+        choices = typing.get_args(field.type) if typing.get_origin(field.type) is Literal else None
+        if choices and getattr(args, field.name) not in choices:
+            raise BadInput(f"{flag(field.name)} must be one of {', '.join(choices)}.")
+    try:
+        torch.zeros(1, device=args.device)
+    except Exception as error:
+        raise BadInput(f"--device {args.device} can't be used: {str(error).partition(chr(10))[0]:.200}") from None
+    counts = "threads total_timesteps total_episodes checkpoint_frequency log_frequency eval_episodes hidden_size"
+    require(args, counts, lambda x: x >= 1, "at least 1")
+    require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
+    needs_tests = args.final_policy == "best"
+    require(args, "eval_frequency", lambda x: x >= needs_tests, "0 or more, and above 0 for flags that need tests")
+    require_memory(64 * args.hidden_size**2, "A network", "lower --hidden-size")
+    require(args, "batch_size target_network_frequency", lambda x: x >= 1, "at least 1")
+    require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
+    require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
+    require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
+    require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
+    require(args, "q_init", math.isfinite, "a finite number")
+    require(args, "update_frequency gradient_steps policy_frequency policy_updates", lambda x: x >= 1, "at least 1")
+    require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
+    require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
+    require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
+    require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
+    if args.layer_norm and kind_of(env) != "box":
+        raise BadInput("--layer-norm is for Box actions.")
+    if args.total_timesteps <= args.learning_starts:
+        say("warning: the run ends before --learning-starts, so nothing will be learned.")
 
-    def take_in(self, reward: Any, info: dict[str, Any], extras: dict[str, float]) -> float:
-        """A step's reward as a number. The episode's `extras` get the sum of its costs, and its last is_success."""
-        reward = finite_reward(reward)
-        if abs(reward) > max(1_000, 10 * self.reward_unit) and self.args.shrink_rewards:
-            self.reward_unit = 10.0 ** math.floor(math.log10(abs(reward)))
-        extras.pop("is_success", None)
-        for name in "cost", "is_success":
-            if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):
-                extras[name] = extras.get(name, 0) + float(info[name])
-        return reward
 
-    def end_episode(self, episode_return: float, length: int, extras: dict[str, float] | None = None) -> None:
-        self.episodes += 1
-        for name, value in (({"cost": 0.0} if "cost" in self.extras else {}) | (extras or {})).items():
-            self.extras.setdefault(name, []).append(value)
-        self.window.append((episode_return, length))
-        self.worst_episode = min(self.worst_episode, (episode_return, self.step))
-        if self.step - self.last_row >= self.args.log_frequency:
-            self.log_episodes()
+def require(args: Args, names: str, holds: Callable[[float], bool], wanted: str) -> None:
+    for name in names.split():
+        value = getattr(args, name)
+        if value is not None and not (math.isfinite(value) and holds(value)):
+            raise BadInput(f"{flag(name)} must be {wanted}, not {value}.")
 
-    def log_episodes(self) -> None:
-        self.recent_return, length = np.mean(self.window, axis=0).tolist()
-        charts = dict(episodic_return=self.recent_return, episodic_length=length, episodes=self.episodes)
-        self.log(prefixed("charts", charts | {name: np.mean(seen) for name, seen in self.extras.items() if seen}))
-        self.window, self.extras, self.last_row = [], {name: [] for name in self.extras}, self.step
 
-    def end_training(self) -> None:
-        self.meter.bar.close()
-        if self.window:
-            self.log_episodes()
-        if self.args.eval_frequency and self.tests["step"] != self.step:
-            evaluate(self)
-        self.checkpoint()
+def require_memory(size: float, what: str, cure: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(OSError):  # Slurm and containers set a lower limit on a control group
+        group = Path("/sys/fs/cgroup", Path("/proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
+        limits = [path.read_text() for part in [group, *group.parents] if (path := part / "memory.max").exists()]
+        memory = min([memory, *(int(limit) for limit in limits if limit.strip().isdigit())])
+    if size > memory:
+        raise BadInput(f"{what} needs {size / 1e9:,.1f} GB, and this process may have {memory / 1e9:,.1f} GB: {cure}.")
 
-    def on_signal(self, number: int, frame: Any) -> None:
-        if self.signal == number == signal.SIGTERM and time.monotonic() < self.signalled + 5:
+
+# --------------------------------------------------------------------------------- errors, signals and the command line
+
+
+class BadInput(ValueError):
+    """Exit code 2. The message names the cause and the cure."""
+
+
+class RunError(Exception):
+    """A failure whose message says it all: exit code 1, no traceback."""
+
+
+class Stopped(BaseException):
+    """By a signal, with that exit code."""
+
+
+@contextlib.contextmanager
+def exit_codes() -> Iterator[None]:
+    try:
+        yield
+    except Stopped as stop:
+        sys.exit(stop.args[0])
+    except BadInput as error:
+        fail(2, str(error))
+    except RunError as error:
+        fail(1, f"{error}.")
+    except SystemExit as error:  # an environment's exit() must not end with 0, which means PASS
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        fail(1, f"line {place.lineno} of {place.filename} called exit() before the work was done.")
+    except (MemoryError, RuntimeError) as error:  # torch has no type for running out of memory on the CPU
+        if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate memory", str(error)):
+            raise
+        fail(1, "out of memory: lower --buffer-size, --batch-size or --hidden-size.")
+
+
+def fail(code: int, message: str) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    raise SystemExit(code) from None
+
+
+@contextlib.contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Collects SIGINT and SIGTERM in a list. A second signal leaves at once."""
+    received, times = list[int](), list[float]()
+
+    def note(number: int, frame: object) -> None:
+        if received[:1] == [number] == [signal.SIGTERM] and time.monotonic() < times[0] + 5:
             return  # one request that came by two ways, from Slurm and from the job's script
-        if self.signal:
+        if received:
             os._exit(128 + number)
-        self.signal, self.signalled = number, time.monotonic()
+        received.append(number)
+        times.append(time.monotonic())
         with contextlib.suppress(OSError):
             os.write(2, b"\nStopping at the next checkpoint; a second signal leaves at once.\n")
 
-    def pause(self) -> None:
-        """Between episodes, where a run can be taken up again exactly."""
-        if (every := self.args.eval_frequency) and self.step // every > self.tests["step"] // every:
-            evaluate(self)
-        self.between_episodes(self)
-        if self.signal:
-            self.leave()
-        if self.step // self.args.checkpoint_frequency > self.saved_step // self.args.checkpoint_frequency:
-            self.checkpoint()
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.SIGINT, signal.SIGTERM:
+                stack.callback(signal.signal, number, signal.signal(number, note))
+        yield received
 
-    def leave(self) -> NoReturn:
-        self.checkpoint()
-        say(f"Stopped at step {self.step:,}. To go on: {resume_command(self.args)}")
-        raise Exit(128 + self.signal)
 
-    def check_finite(self) -> None:
-        nets = [part for part in self.parts.values() if isinstance(part, nn.Module)]
-        values = [*self.agent.losses.values(), *(weight for net in nets for weight in net.parameters())]
-        if not all(torch.as_tensor(value).isfinite().all() for value in values):
-            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+PATIENCE = 60.0  # seconds in one call of the environment before that counts as a hang
 
-    def say(self, text: str) -> None:
-        say(text)
 
-    def lock(self, stack: contextlib.ExitStack) -> None:
-        stack.enter_context(locked(self.dir))
+@contextlib.contextmanager
+def watching_for_hangs(signals: list[int]) -> Iterator[None]:
+    """Name a `step` or `reset` that does not return, and leave if a signal is waiting for it."""
+    watched, over = threading.get_ident(), threading.Event()
 
-    def checkpoint(self) -> None:
-        write_checkpoint(self)
-        self.saved_step = self.step
+    def watch() -> None:
+        earlier = None
+        while not over.wait(PATIENCE):
+            stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[watched])]
+            call = next((frame for frame in stack if frame.f_code.co_name in ("step", "reset")), None)
+            if call and call is earlier:
+                place = f"line {stack[0].f_lineno} of {stack[0].f_code.co_filename}, in process {os.getpid()}"
+                warn(f"the environment's {call.f_code.co_name} has hung at {place}")
+                if signals:
+                    os._exit(128 + signals[0])
+            earlier = call
 
-    def load(self) -> dict[str, int]:
-        return read_checkpoint(self)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
 
-    def save_policy(self, env: gym.Env) -> None:
-        policy, best = frozen(self.agent.policy), self.args.final_policy == "best" and self.progress() == 1
-        if best:
-            policy.net.load_state_dict(self.tests["best_weights"])
-            say(f"the best policy is that of step {self.tests['best_step']:,}")
-        write_policy(self.dir, policy_content(self, policy, env), self.meter.first_step)
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def resume_command(args: Args) -> str:
     if not args.typed:
         return f"main(Args(resume={args.run_dir!r}){', env_fn' if args.from_env_fn else ''})"
-    program = [sys.argv[0]] if Path(sys.argv[0]).suffix != ".py" else ["python", sys.argv[0]]
+    program = ["python", sys.argv[0]] if sys.argv[0].endswith(".py") else [sys.argv[0]]
     return shlex.join([*program, "--resume", str(args.run_dir)])
-
-
-def hand_over(run: Run, make_env: EnvFn) -> int:
-    run.end_training()
-    run.save_policy(run.plain_env)
-    run.tracker.publish(["policy.pt"], {})
-    say(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` can test it for a certificate.")
-    return 0
 
 
 def in_our_words(words: list[str]) -> list[str]:
     """A command line as CleanRL or a W&B sweep writes it: with --flag=True, --save-model or --num-envs 1."""
-    fields = {field.name: field.type for field in dataclasses.fields(Args)} | {"save_model": bool}
+    switches = {field.name for field in dataclasses.fields(Args) if field.type is bool} | {"save_model"}
     ours, rest = [], list(words)
     while rest:
         word = rest.pop(0)
         name, equals, value = word.removeprefix("--").partition("=")
         name = name.replace("-", "_") if word.startswith("--") else ""
-        if fields.get(name) in (bool, Auto[bool]):
+        if name in switches:
             value = rest.pop(0) if not equals and rest and rest[0].lower() in ("true", "false") else value
             word = {"true": flag(name), "false": flag(f"no_{name}")}.get(value.lower(), word)
-        if name == "num_envs" and name not in fields:
+        if name == "num_envs":
             if (value if equals else rest and rest.pop(0)) != "1":
-                refuse(f"{SCRIPT} plays one environment: leave out --num-envs, or use ppo_baseline.py.")
+                fail(2, f"{SCRIPT} plays one environment: leave out --num-envs, or use ppo_baseline.py.")
         elif name.removeprefix("no_") != "save_model":  # the policy is always saved
             ours.append(word)
     return ours
 
 
+def read_flags(words: list[str]) -> Data:
+    """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
+    usual = defaults_for(Args(), "box", "HalfCheetahEnv")
+    hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
+    views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
+    for field in dataclasses.fields(Args):
+        title, default = GROUPS.get(field.name, title), getattr(Args(), field.name)
+        if default is AUTO and field.name in usual:
+            default = f"{usual[field.name]} on {Args.env_id}"
+        hint = tyro.conf.arg(help_behavior_hint="" if default is None else f"(default: {default})")
+        kind: Value = str if field.name == "env_kwargs" else field.type
+        if field.name not in ("from_env_fn", "default_limit", "typed"):
+            views[title][field.name] = field.name, Annotated[kind | None, tyro.conf.DisallowNone, hint], None
+    make = functools.partial(dataclasses.make_dataclass, bases=(Args,), namespace={"__doc__": " "})
+    members = [(title, make(title, view.values())) for title, view in views.items()]
+    flags = dataclasses.make_dataclass("Flags", members, namespace={"__doc__": Args.__doc__})
+    groups = vars(tyro.cli(flags, args=in_our_words(words), config=(tyro.conf.OmitArgPrefixes,))).values()
+    return {name: value for group in groups for name, value in vars(group).items() if value is not None}
+
+
 def cli() -> NoReturn:
-    words = in_our_words(sys.argv[1:])
-    args = tyro.cli(Args, args=words)
-    names = (word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--"))
-    args.typed = ("cli", *(name.removeprefix("no_") for name in names))
+    given = read_flags(sys.argv[1:])
     try:
-        with explained_failures():
-            code = main(args)
+        sys.exit(main(Args(**given, typed=("cli", *given))))
     except KeyboardInterrupt:  # before training began
-        code = 130
-    sys.exit(code)
+        sys.exit(130)
 
 
 if __name__ == "__main__":

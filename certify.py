@@ -16,6 +16,7 @@
     python certify.py signoff plan.toml --out-dir signoff               # a list of requirements, with a report
     python certify.py export RUN_DIR --out policy.onnx                  # the file to deploy
     python certify.py verify signoff --policy policy.onnx               # whether the evidence is about that file
+    python certify.py upgrade RUN_DIR                                   # an earlier release's run, for --resume
 
 From Python, `load_policy(path)` gives a saved policy, and `lower_bound(returns, floor)` bounds the mean of an array.
 """

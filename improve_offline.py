@@ -16,11 +16,7 @@ It learns from half of the episodes, and certifies that policy once, on the othe
 probabilities the result is an ESTIMATE, and has no verdict.
 """
 
-from pb_certify.commands.improve import (
-    Args,
-    improve_cli,
-    main,
-)
+from pb_certify.commands.improve import Args, improve_cli, main
 
 __all__ = ["Args", "main"]
 

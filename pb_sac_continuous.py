@@ -335,6 +335,7 @@ class SAC(nn.Module):
             target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,)
         q = self.critics(normalized(self.policy, batch.obs), batch.action)  # (critics, B)
         require_shape(batch.reward.shape, q=q[0], target=target)
+        self.td_errors = (target - q).detach()
         errors = (q - target).square().mean(1)
         self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
         return errors.sum()
@@ -987,7 +988,8 @@ class Certifier:
         share_clipped = 1 - clopper_pearson(count - clipped, count, delta)
 
         # Whatever speaks against an assumption withholds the bound.
-        faults, notes = list(seen.faults), []
+        (faults, assumptions), notes = weigh(seen.doubts, args), []
+        tail = None if faults else quantile_bound(returns, 0.05, delta)  # it needs no floor
         if broken := self.broken_floor(progress) or (bound is None and f"an episode returned less than {floor:.8g}"):
             faults.append(f"{broken}; a floor must come from the reward's definition, not from the returns seen")
         if clipped and not known:
@@ -1006,7 +1008,7 @@ class Certifier:
             "lower_bound": bound,
             "withheld": "; and ".join(faults) or None,
             "method": method,
-            "quantile": {"level": 0.05, "lower_bound": None if seen.faults else quantile_bound(returns, 0.05, delta)},
+            "quantile": {"level": 0.05, "lower_bound": tail},
             "mean_return": float(returns.mean()),
             "episodes": count,
             "pilot_episodes": len(pilot),
@@ -1014,7 +1016,7 @@ class Certifier:
             "floor_source": source,
             "clip_below": floor if source == "clipped" else None,
             "below_clip": {"episodes": clipped, "upper_bound": share_clipped} if source == "clipped" else None,
-            "assumptions": on_floor + seen.assumptions,
+            "assumptions": on_floor + assumptions,
             "warnings": notes,
             "wrappers": wrapper_names(self.tester.env),
             "date": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -1152,13 +1154,16 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
     """An episode of the deterministic policy, which depends on the key alone."""
     (raw_obs, info), done = reset(env, *key), False
     observations, rewards = list[Value](), list[float]()
-    while not done and len(rewards) < horizon:
-        obs = policy.observe(raw_obs, info)
-        action = policy.to_env(policy.best(policy.outputs(obs)))
-        raw_obs, reward, terminated, truncated, info = env.step(action)
-        observations.append(obs)
-        rewards.append(finite_reward(reward))
-        done = bool(terminated or truncated)
+    try:
+        while not done and len(rewards) < horizon:
+            obs = policy.observe(raw_obs, info)
+            action = policy.to_env(policy.best(policy.outputs(obs)))
+            raw_obs, reward, terminated, truncated, info = env.step(action)
+            observations.append(obs)
+            rewards.append(finite_reward(reward))
+            done = bool(terminated or truncated)
+    except RunError as error:
+        raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
     return Episode(observations, rewards, done)
 
 
@@ -1229,8 +1234,7 @@ class Seen:
     highest_reward: float = 1.0
     highest_trained: float = 1.0  # in training alone
     lowest_return: float = math.inf  # of a whole episode, in a test
-    faults: list[str] = dataclasses.field(default_factory=list)  # doubts that withhold every bound
-    assumptions: list[str] = dataclasses.field(default_factory=list)  # and those that the user has taken on
+    doubts: dict[str, str] = dataclasses.field(default_factory=dict)  # see `weigh`
 
     def note(self, lowest_reward: float, highest_reward: float, whole_returns: Iterable[float] = ()) -> None:
         self.lowest_reward = min(self.lowest_reward, float(lowest_reward))
@@ -1240,6 +1244,25 @@ class Seen:
     def note_training(self, rewards: list[float]) -> None:
         self.note(min(rewards), max(rewards))
         self.highest_trained = max(self.highest_trained, *rewards)
+
+
+def weigh(doubts: dict[str, str], args: Args) -> tuple[list[str], list[str]]:
+    """The faults that withhold a bound, and the assumptions that the user has taken on.
+
+    `doubts` has what was seen against each assumption, by the flag that takes it on; by "" if there is none.
+    """
+    flags = {
+        "--assume-independent": (args.assume_independent, "episodes are independent"),
+        "--one-scenario": (args.one_scenario or args.threshold is None, "there is only one scenario"),
+    }
+    faults, assumptions = [], []
+    for name, sign in doubts.items():
+        given, assumption = flags.get(name, (False, ""))
+        if given:
+            assumptions.append(f"{assumption} (where {sign})")
+        else:
+            faults.append(f"{sign}; give {name} to assume that {assumption}" if name else sign)
+    return faults, assumptions
 
 
 class Tester:
@@ -1254,7 +1277,7 @@ class Tester:
     ) -> None:
         self.args, self.env, self.training_env, self.seen = args, env, env, Seen()
         self.workers: Workers | None = None
-        self.faults, self.assumptions = list[str](), list[str]()  # found by this process; `test` adds them to `seen`
+        self.doubts: dict[str, str] = {}  # of this process; `test` adds them to those that a checkpoint has `seen`
         self.trial = functools.partial(play_trial, policy=frozen(policy), args=args)
         count = min(max(500 // len(self.trial(env, 0)[1]), 3), 20)  # more seeds, if episodes are short
         first, second = ([(self.trial(env, i), generators_of(env)) for i in range(count)] for _ in range(2))
@@ -1262,29 +1285,18 @@ class Tester:
         for _, rewards in self.trials:
             self.seen.note(min(rewards), max(rewards), [sum(rewards)])
 
-        if first != second:
-            self.doubt_independence("one seed gave two different episodes")
+        if first != second:  # all is then played in the training environment, as copies might replay the same draws
+            self.doubts["--assume-independent"] = "one seed gave two different episodes"
         elif not self.copies_agree(make_env, frozen(policy), cleanup):
             cure = "draw all that is random in reset, and pass settings as arguments, not in globals"
-            self.faults.append(f"two copies of the environment gave different episodes for one seed: {cure}")
+            self.doubts[""] = f"two copies of the environment gave different episodes for one seed: {cure}"
         if len(set(self.trials)) == 1:
-            accepted = args.one_scenario or args.threshold is None
-            self.doubt("every seed gave the same episode", "there is only one scenario", "--one-scenario", accepted)
-        if self.faults and args.threshold is not None:
-            raise BadInput(f"there can be no verdict: {'; and '.join(self.faults)}.")
-        if self.faults:
-            warn(f"this run will train, but give no bound: {'; and '.join(self.faults)}")
-
-    def doubt(self, sign: str, assumption: str, flag: str, accepted: bool) -> None:
-        if accepted:
-            self.assumptions.append(f"{assumption} ({sign})")
-        else:
-            self.faults.append(f"{sign}; give {flag} to assume that {assumption}")
-
-    def doubt_independence(self, sign: str) -> None:
-        """From now on all is played in the training environment, as other copies might replay the same draws."""
-        self.env, self.workers = self.training_env, None
-        self.doubt(sign, "episodes are independent anyway", "--assume-independent", self.args.assume_independent)
+            self.doubts["--one-scenario"] = "every seed gave the same episode"
+        faults = "; and ".join(weigh(self.doubts, args)[0])
+        if faults and args.threshold is not None:
+            raise BadInput(f"there can be no verdict: {faults}.")
+        if faults:
+            warn(f"this run will train, but give no bound: {faults}")
 
     def copies_agree(self, make_env: EnvFn, policy: Policy, cleanup: contextlib.ExitStack) -> bool:
         """Compare new copies of the environment with the first, and take them into use if there can be several."""
@@ -1357,13 +1369,12 @@ class Tester:
 
         # Play some of them again in the training environment, and a trial: that shows a drift or a disturbed copy.
         picks, rewards = np.linspace(0, count - 1, 10, dtype=int), np.split(episodes.rewards, episodes.lengths.cumsum())
-        if not self.faults and not any(text.startswith("episodes are") for text in self.assumptions):
+        if "--assume-independent" not in self.doubts:
             again = self.noted(job(self.training_env, picks.tolist()), horizon)
             repeats = np.array_equal(again.rewards, np.concatenate([rewards[i] for i in picks]))
             if not repeats or {self.trial(env, 0) for env in (self.env, self.training_env)} != {self.trials[0]}:
-                self.doubt_independence("a seed gave another episode after a test than before")
-        self.seen.faults = list(dict.fromkeys(self.seen.faults + self.faults))
-        self.seen.assumptions = list(dict.fromkeys(self.seen.assumptions + self.assumptions))
+                self.doubts["--assume-independent"] = "a seed gave another episode after a test than before"
+        self.seen.doubts |= self.doubts
         return episodes
 
 
@@ -1723,7 +1734,7 @@ class Run:
 
 LOGS = ("metrics.jsonl", "certificates.jsonl")
 CHECKPOINT_FORMAT = 2
-NOT_SAVED = ("args", "training", "rows", "tester")  # attributes that a resumed run has from elsewhere
+NOT_SAVED = ("args", "training", "td_errors", "rows", "tester")  # a resumed run has these from elsewhere
 
 
 def attributes_of(part: object) -> Data | None:
@@ -1963,7 +1974,7 @@ def provenance() -> Data:
     for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    return {"format": 1, "script": SCRIPT, "script_sha256": hashlib.sha256(SOURCE).hexdigest(), "versions": versions}
+    return {"format": 1, "script": SCRIPT, "versions": versions}
 
 
 def lock(folder: Path, cleanup: contextlib.ExitStack) -> None:
@@ -2090,6 +2101,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
+FREE += ["assume_independent", "one_scenario"]
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:

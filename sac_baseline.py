@@ -296,6 +296,7 @@ class SAC(nn.Module):
             target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,)
         q = self.critics(normalized(self.policy, batch.obs), batch.action)  # (critics, B)
         require_shape(batch.reward.shape, q=q[0], target=target)
+        self.td_errors = (target - q).detach()
         errors = (q - target).square().mean(1)
         self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
         return errors.sum()
@@ -791,13 +792,16 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
     """An episode of the deterministic policy, which depends on the key alone."""
     (raw_obs, info), done = reset(env, *key), False
     observations, rewards = list[Value](), list[float]()
-    while not done and len(rewards) < horizon:
-        obs, mask = policy.observe(raw_obs, info)
-        action = policy.to_env(policy.best(policy.outputs(obs), mask))
-        raw_obs, reward, terminated, truncated, info = env.step(action)
-        observations.append(obs)
-        rewards.append(finite_reward(reward))
-        done = bool(terminated or truncated)
+    try:
+        while not done and len(rewards) < horizon:
+            obs, mask = policy.observe(raw_obs, info)
+            action = policy.to_env(policy.best(policy.outputs(obs), mask))
+            raw_obs, reward, terminated, truncated, info = env.step(action)
+            observations.append(obs)
+            rewards.append(finite_reward(reward))
+            done = bool(terminated or truncated)
+    except RunError as error:
+        raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
     return Episode(observations, rewards)
 
 
@@ -1206,7 +1210,7 @@ def hand_over(run: Run) -> int:
 
 LOGS = ("metrics.jsonl",)
 CHECKPOINT_FORMAT = 2
-NOT_SAVED = ("args", "training", "rows")  # attributes that a resumed run has from elsewhere
+NOT_SAVED = ("args", "training", "td_errors", "rows")  # a resumed run has these from elsewhere
 
 
 def attributes_of(part: object) -> Data | None:
@@ -1455,7 +1459,7 @@ def provenance() -> Data:
     for name in "torch", "gymnasium", "mujoco", "icu-sepsis", "numpy", "scipy":
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
-    return {"format": 1, "script": SCRIPT, "script_sha256": hashlib.sha256(SOURCE).hexdigest(), "versions": versions}
+    return {"format": 1, "script": SCRIPT, "versions": versions}
 
 
 def lock(folder: Path, cleanup: contextlib.ExitStack) -> None:

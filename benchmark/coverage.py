@@ -66,7 +66,7 @@ class Toy:
     def reward_range(self) -> float:
         return max(np.add(self.shared, self.noise)) + abs(self.shock)
 
-    def play(self, episodes: int, rng: np.random.Generator) -> pb_sac.Episodes:
+    def play(self, episodes: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         rewards = rng.integers(2, size=(episodes, 1)) * np.resize(self.shared, HORIZON).astype(float)
         rewards += rng.integers(2, size=rewards.shape) * np.resize(self.noise, HORIZON)
         hit = np.flatnonzero(rng.random(episodes) < self.shock_chance)
@@ -94,7 +94,7 @@ class Sepsis:
 
     level, gamma, reward_range = 0.21, 1.0, 1.0
 
-    def play(self, episodes: int, rng: np.random.Generator) -> pb_sac.Episodes:
+    def play(self, episodes: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         steps = sepsis_tables().play(sepsis().expert_policy, episodes, rng, HORIZON)
         return steps["reward"], np.bincount(steps["episode"])
 

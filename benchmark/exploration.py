@@ -16,9 +16,12 @@ import json
 import math
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import scipy.special
 import scipy.stats
@@ -47,7 +50,7 @@ SMALL: dict[str, Any] = dict(
 SHARE = 0.5
 VARIANTS: dict[str, dict[str, Any]] = {
     "sac": {},
-    "correlated_noise": {},
+    "correlated_noise": dict(pb_explore=SHARE),
     "draws": dict(pb_explore=SHARE),  # with no cycle, the posterior is its prior
     "fitted_draws": dict(pb_explore=SHARE, pb_update_freq=4_000, pb_horizon=200, pb_init_std=0.1, pb_beta=1e-5),
     "best_of_8": dict(pb_explore=SHARE),
@@ -59,59 +62,58 @@ Result = dict[str, Any]
 class CorrelatedNoise:
     """The rival. As many episodes add noise to the actor's outputs, of the same size, with a correlation of 0.95."""
 
-    def __init__(self, agent: Any) -> None:
-        self.agent, self.policy, self.losses = agent, agent.policy, agent.losses
+    def __init__(self, policy: Any, *_: Any) -> None:
+        self.policy, self.noise = policy, np.zeros(0)
 
-    def explore(self, features: Any, mask: np.ndarray, run: Any) -> Any:
-        if run.episodes % round(1 / SHARE):
-            return self.agent.explore(features, mask, run)
-        outputs = self.policy.outputs(features)
-        fresh = self.agent.rng.standard_normal(len(outputs))
-        self.noise: np.ndarray = 0.95 * self.noise + math.sqrt(1 - 0.95**2) * fresh if run.in_episode else fresh
-        return self.policy.best(outputs + pb_sac_discrete.EXPLORATION_SIZE * self.noise, mask)
+    def explore(self, obs: Any, *mask_and_rng: Any, uniform: bool) -> Any:
+        (*mask, rng), outputs = mask_and_rng, self.policy.outputs(obs)
+        fresh = rng.standard_normal(len(outputs))
+        self.noise = 0.95 * self.noise + math.sqrt(1 - 0.95**2) * fresh if self.noise.size else fresh
+        return self.policy.best(outputs + pb_sac_discrete.Explorer.SIZE * self.noise, *mask)
 
 
-def keep_best_of_8(explorer: Any) -> None:
+def best_of_8(pb: Any, agents: list[Any]) -> Callable:
     """Each exploring episode takes the draw that the smaller critic values most, on a batch of states."""
-    draw, agent = explorer.draw, explorer.agent
+    draw, mask = pb.Explorer, [torch.ones(1, 1, dtype=torch.bool)] * (pb is pb_sac_discrete)
 
     @torch.no_grad()
-    def best(rng: np.random.Generator) -> Any:
-        obs = explorer.buffer.observations(128, rng)
-        mask = torch.ones(1, 1, dtype=torch.bool)
-        twins = [draw(rng) for _ in range(8)]
-        return max(twins, key=lambda twin: agent.policy.q_of(twin.net(obs), agent.critics, obs, mask).mean())
+    def best(policy: Any, std: torch.Tensor, buffer: Any, rng: np.random.Generator) -> Any:
+        obs = buffer.observations(rng.integers(buffer.written, size=128))
+        explorers = [draw(policy, std, buffer, rng) for _ in range(8)]
+        return max(explorers, key=lambda each: policy.q_of(each.policy(obs), agents[0].critics, obs, *mask).mean())
 
-    explorer.draw = best
+    return best
+
+
+class Over(BaseException):
+    """Ends a run before its final certificate."""
 
 
 def train(task: str, variant: str, seed: int, folder: str) -> Result:
-    """The scripts' own loop, less the final certificate."""
+    """The script's own `main`, up to the test that solves the task or the last one."""
     steps, mark = TASKS[task]
-    with pb_sac_discrete.env_factory(task, {})() as env:
-        pb: Any = pb_sac_continuous if pb_sac_discrete.kind_of(env) == "box" else pb_sac_discrete
+    with pb_sac_discrete.make_by_id(task) as env:
+        pb: Any = pb_sac_continuous if isinstance(env.action_space, gym.spaces.Box) else pb_sac_discrete
     settings = dict(env_id=task, seed=seed, total_timesteps=steps, run_dir=folder) | SMALL | VARIANTS[variant]
-    args, env, make_env, device = pb.set_up(pb.Args(**settings), None)
-    agent, buffer = pb.make_agent(args, env, device), pb.ReplayBuffer(steps * 2, env, device)
-    pac_bayes = pb.PacBayes(args, agent, env, make_env) if args.pb_update_freq else None
-    prior = {"std": torch.full_like(pb.as_vector(agent.policy.net), args.pb_init_std)}
-    explorer = pb.Explorer(agent, buffer, pac_bayes.state if pac_bayes else prior)
-    if variant == "best_of_8":
-        keep_best_of_8(explorer)
-    start = time.process_time()
-    with pb.Run(args, env, agent, buffer) as run:
-        for _ in pb.collect(env, CorrelatedNoise(agent) if variant == "correlated_noise" else explorer, buffer, run):
-            agent.learn(buffer, run)
-            if pac_bayes and run.step % args.pb_update_freq == 0:
-                pac_bayes.cycle(run)
-                pac_bayes.state["pending"].clear()  # its episodes change nothing in training
-            if mark is not None and run.tests["best_return"] >= mark:
-                break
-        else:
-            run.end_training()
-    solved = None if mark is None else run.tests["best_return"] >= mark
-    figures = dict(mean_return=float(np.mean(run.tests["returns"])), seconds=round(time.process_time() - start, 2))
-    return dict(task=task, variant=variant, seed=seed, solved=solved, steps=run.step) | figures
+    result: Result = dict(task=task, variant=variant, seed=seed)
+    agents, start = [], time.process_time()
+
+    class Watched(pb.Run):
+        def __init__(self, *parts: Any, **named: Any) -> None:
+            super().__init__(*parts, **named)
+            agents.append(self.agent)
+
+        def keep_if_best(self, returns: np.ndarray) -> None:
+            solved = None if mark is None else bool(returns.mean() >= mark)
+            result.update(solved=solved, steps=self.progress.step, mean_return=float(returns.mean()))
+            self.progress.last["test"] = self.progress.step
+            if solved or self.finished():
+                raise Over
+
+    explorer = {"correlated_noise": CorrelatedNoise, "best_of_8": best_of_8(pb, agents)}.get(variant, pb.Explorer)
+    with mock.patch.multiple(pb, Run=Watched, Explorer=explorer), contextlib.suppress(Over):
+        pb.main(pb.Args(**settings))
+    return result | {"seconds": round(time.process_time() - start, 2)}
 
 
 def cell(runs: list[Result]) -> str:

@@ -23,7 +23,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from sac_baseline import allowed_cores, env_factory, file_name, kind_of, sha256_of
+from sac_baseline import allowed_cores, file_name, kind_of, make_by_id
 
 ROOT = Path(__file__).resolve().parents[1]
 SEPSIS = "Sepsis/ICU-Sepsis-v2"
@@ -86,21 +86,19 @@ class Job:
 
     def edited(self) -> bool:
         """Whether the run began with another version of its script."""
-        began, note = (self.folder / "checkpoint.pt").exists(), self.beside(".sha256")
-        return began and note.exists() and note.read_text() != sha256_of(path_of(self.script))
+        kept = self.folder / "script.py"
+        return kept.exists() and kept.read_bytes() != path_of(self.script).read_bytes()
 
     def command(self, cores: int) -> list[str]:
         place = "--resume" if (self.folder / "checkpoint.pt").exists() else "--run-dir"
         share = ["--threads", str(min(max(cores // 2, 1), 4))]
         if "pb_workers" in settings_in(self.script):
-            most = 1 if SEPSIS in self.flags else 8  # the scripts' own caps: each worker holds torch and an environment
+            most = 0 if SEPSIS in self.flags else 8  # the scripts' own caps: each worker holds torch and an environment
             share += ["--pb-workers", str(min(cores, most) if cores > 1 else 0)]
         return [sys.executable, str(path_of(self.script)), place, str(self.folder), *share, *self.flags]
 
     def start(self, cores: int, **options: Any) -> subprocess.Popen:
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        if not self.edited():
-            self.beside(".sha256").write_text(str(sha256_of(path_of(self.script))))
         say(f"started   {self.folder}")
         with self.beside(".log").open("a") as log:
             return subprocess.Popen(self.command(cores), stdin=subprocess.DEVNULL, stdout=log, stderr=log, **options)
@@ -176,7 +174,11 @@ def variants_of(args: argparse.Namespace, parser: argparse.ArgumentParser) -> di
 def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentParser) -> list[Job]:
     variants, jobs, used = variants_of(args, parser), [], set()
     for env_id in dict.fromkeys(args.envs or SUITES[args.suite][0]):
-        with env_factory(env_id, {})() as env:
+        try:
+            env = make_by_id(env_id)
+        except Exception as error:  # the user's module may raise anything
+            parser.error(f"can't make {env_id}: {error}")
+        with env:
             pb_sac = "pb_sac_continuous" if kind_of(env) == "box" else "pb_sac_discrete"
         for seed, (name, (script, *own)) in itertools.product(dict.fromkeys(args.seeds), variants.items()):
             script = pb_sac if script == "pb_sac" else script
@@ -187,13 +189,13 @@ def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentP
             flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *kept.values(), *own]
             jobs.append(job := Job(script, flags, args.out / file_name(f"{env_id}__{name}__{seed}")))
             if script.endswith(".py") and job.edited():
-                cure = f"give the variant a new name, or to mix the two versions, delete {job.beside('.sha256')}"
+                cure = f"give the variant a new name, or to mix the two versions, delete {job.folder / 'script.py'}"
                 parser.error(f"{script} was edited after {job.folder} began: {cure}")
     if unused := [word for position, word in enumerate(passed) if position not in used]:
         parser.error(f"no script of this suite takes {with_a_hint(unused, {job.script for job in jobs})}")
     for script in sorted({job.script for job in jobs if job.edited()}):  # ours also change by an upgrade, so go on
         change = f"{script}.py has changed since some of these runs began, and plot.py will keep new runs apart"
-        print(f"warning: {change}. To pool them, delete the .sha256 files in {args.out}.", file=sys.stderr)
+        print(f"warning: {change}. To pool them, delete each run's script*.py in {args.out}.", file=sys.stderr)
     return jobs
 
 
@@ -214,6 +216,8 @@ def run_all(jobs: list[Job], parallel: int) -> int:
         return job.record(process.wait(), stopped=bool(stops))
 
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+            continue  # under nohup, the suite outlives its terminal
         signal.signal(number, lambda number, frame: stop(signal.SIGTERM if number == signal.SIGHUP else number, frame))
     with ThreadPoolExecutor(parallel) as pool:
         failed = [job for job, fine in zip(jobs, pool.map(run, jobs), strict=True) if not fine]

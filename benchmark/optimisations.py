@@ -12,8 +12,7 @@ import statistics
 import time
 import timeit
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 from unittest import mock
 
 import numpy as np
@@ -26,70 +25,40 @@ import sac_baseline as sac
 TURN = 10  # steps
 
 
-class StockAdam:
-    def __init__(self, weights: Iterable[Tensor], lr: float, fused: bool = False) -> None:
-        self.weights = list(weights)
-        self.optimizer = torch.optim.Adam(self.weights, lr, fused=fused)
-
-    def step(self, gradients: Iterable[Tensor]) -> None:
-        for weight, gradient in zip(self.weights, gradients, strict=True):
-            weight.grad = gradient.contiguous()
-        torch.set_flush_denormal(True)
-        self.optimizer.step()
-        torch.set_flush_denormal(False)
-
-
 class JoinedCritic(nn.Module):
-    def __init__(self, features: int, actions: int, hidden: int) -> None:
+    def __init__(self, args: sac.Args, features: int, actions: int) -> None:
         super().__init__()
-        self.net = sac.mlp(features + actions, hidden, 1)
+        self.net = sac.mlp(features + actions, args.hidden_size, 1)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.net(torch.cat([obs, action], 1)).squeeze(1)
 
 
-class BatchedCritics(nn.Module):
-    def __init__(self, env: Any, args: sac.Args) -> None:
-        super().__init__()
-        self.net = sac.twin_mlp(env.observation_space.shape[0] + env.action_space.shape[0], args.hidden_size, 1)
-
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.net(torch.cat([obs, action], 1).expand(2, -1, -1)).squeeze(2)
-
-
-def descend_by_backward(loss: Tensor, *optimizers: Any) -> None:
-    for optimizer in optimizers:
-        for weight in optimizer.weights:
-            weight.grad = None
-    loss.backward()
-    for optimizer in optimizers:
-        optimizer.step(weight.grad for weight in optimizer.weights)
+class AlwaysWithGradients(sac.ContinuousCritics):
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        return self
 
 
 def sample_by_distribution(actor: Any, outputs: Tensor) -> tuple[Tensor, Tensor]:
-    mean, log_std = outputs.chunk(2, dim=-1)
-    normal = torch.distributions.Normal(mean, (3.5 * log_std.tanh() - 1.5).exp())
+    mean, log_std = actor.gaussian(outputs)
+    normal = torch.distributions.Normal(mean, log_std.exp())
     raw = normal.rsample()
     action = raw.tanh()
     return action, (normal.log_prob(raw) - (1 - action.square() + 1e-6).log()).sum(-1)
 
 
-@torch.no_grad()
-def explore_in_torch(actor: Any, features: np.ndarray, *_: Any) -> np.ndarray:
-    return actor.sample(actor.net(torch.as_tensor(features)))[0].numpy()
+def unfused_adam(weights: Iterable[Tensor], lr: float) -> torch.optim.Adam:
+    return torch.optim.Adam(weights, lr)
 
 
 # For each contender: the attribute to replace, and with what.
 UNDONE: dict[str, tuple[Any, str, Any]] = {
     "nothing undone (the noise)": (sac, "SCRIPT", sac.SCRIPT),
-    "torch.optim.Adam": (sac, "Adam", StockAdam),
-    "torch.optim.Adam, fused": (sac, "Adam", lambda weights, lr: StockAdam(weights, lr, fused=True)),
+    "torch.optim.Adam, not fused": (sac, "adam", unfused_adam),
     "denormals kept": (torch, "set_flush_denormal", lambda on: None),
-    "loss.backward(), which also reaches the critics' weights": (sac, "descend", descend_by_backward),
+    "the actor's loss also reaches the critics' weights": (sac, "ContinuousCritics", AlwaysWithGradients),
     "critics of nn.Linear on the joined input": (sac, "Critic", JoinedCritic),
-    "both critics in one batched product": (sac, "ContinuousCritics", BatchedCritics),
     "log-probability by torch.distributions": (sac.GaussianActor, "sample", sample_by_distribution),
-    "actions drawn in torch": (sac.GaussianActor, "explore", explore_in_torch),
 }
 
 
@@ -107,16 +76,16 @@ class Products(TorchDispatchMode):
 def contender(args: sac.Args, env: Any, buffer: sac.ReplayBuffer, patch: Any) -> Callable[[int], float]:
     """A function that takes training steps, and returns their seconds."""
     with patch:
-        agent = sac.SAC(args, sac.GaussianActor(env, args, buffer.device), sac.ContinuousCritics(env, args))
-    run: Any = SimpleNamespace(step=args.learning_starts + 1, args=args, reward_unit=1)
+        agent = sac.SAC(args, env)
+    progress, rng = sac.Progress((args.total_timesteps, None), id=""), np.random.default_rng(0)
     features, mask = agent.policy.observe(*env.reset(seed=0))
 
     def steps(count: int) -> float:
         with patch:
             start = time.perf_counter()
             for _ in range(count):
-                env.step(agent.policy.to_env(agent.explore(features, mask, run)))
-                agent.learn(buffer, run)
+                env.step(agent.policy.to_env(agent.policy.explore(features, mask, rng, uniform=False)))
+                agent.update(buffer, rng, progress)
             seconds = time.perf_counter() - start
         env.reset()
         return seconds
@@ -129,12 +98,13 @@ def main() -> None:
     parser.add_argument("--env-id", default="HalfCheetah-v5", help="one with Box actions and flat observations")
     parser.add_argument("--rounds", type=int, default=50)
     options = parser.parse_args()
-    args, env, _, device = sac.set_up(
-        sac.Args(env_id=options.env_id, preset="cleanrl", policy_frequency=1, threads=1, cuda=False), None
+    given = sac.Args(
+        env_id=options.env_id, preset="cleanrl", policy_frequency=1, threads=1, cuda=False, buffer_size=5_000
     )
+    args, env, _ = sac.set_up(given, None, contextlib.ExitStack())
     if options.rounds < 1 or sac.kind_of(env) != "box":
         parser.error("give at least one round, and an environment with Box actions")
-    buffer, policy = sac.ReplayBuffer(args.learning_starts, env, device), sac.GaussianActor(env, args, device)
+    buffer, policy = sac.ReplayBuffer(args, env), sac.GaussianActor(args, env)
     while buffer.written < buffer.size:
         buffer.add(*policy.observe(*env.reset()), first=True)
         done = False

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 from pathlib import Path
 from typing import Any, Self
@@ -9,16 +10,17 @@ from typing import Any, Self
 import numpy as np
 
 from benchmark.sepsis_value import saved_probabilities, true_value
-from sac_baseline import RELEASED
+from pb_certify.upgrade.settings import OF_ALL, OF_PB_SAC, OF_SAC
 
 RETURN, FINAL_MEAN = "charts/episodic_return", "final/mean_return"
 CYCLE = "q_value empirical_return paper_bound uncertainty_term mixing_time r_max kl_div".split()
 BINS = 40  # points on a return curve
 SECONDS = "seconds"  # a curve of the time spent training
-VERSION = "script_sha256"  # among a record's settings, where the launcher started the run
+VERSION = "script_sha256"  # among a record's settings, where the run has a copy of its script
 # What may differ between runs of one experiment: where they ran, and what they wrote down.
-INCIDENTAL = """format versions env_id exp_name seed run_dir resume threads pb_workers cuda onednn torch_deterministic
-    track wandb_project_name wandb_entity capture_video checkpoint_frequency log_frequency default_limit""".split()
+INCIDENTAL = """format versions env_id exp_name seed run_dir resume threads pb_workers cuda device onednn
+    torch_deterministic track wandb_project_name wandb_entity capture_video checkpoint_frequency log_frequency
+    default_limit""".split()
 
 
 @dataclasses.dataclass
@@ -64,7 +66,9 @@ class Record:
         if finished:
             with contextlib.suppress(ValueError):  # only ICU-Sepsis has exact values
                 exact = true_value(saved_probabilities(policy))
-        if (note := folder.with_name(f"{folder.name}.sha256")).exists():  # the launcher's, of the script
+        if sources := sorted(folder.glob("script*.py")):  # more than one if the run went on with an edited script
+            config[VERSION] = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:8]
+        elif (note := folder.with_name(f"{folder.name}.sha256")).exists():  # from the launcher of release 0.2.0
             config[VERSION] = note.read_text()[:8]
         certificate = folder / "certificate.json"
         return cls(
@@ -89,10 +93,8 @@ class Record:
 
 def settings_of(config: dict[str, Any]) -> dict[str, Any]:
     """What makes a run the experiment that it is. An older run gets the values that it behaved by."""
-    sac, pb_sac = "q_lr" in config, "delta" in config
-    applies = dict.fromkeys(["n_step", "norm_rewards", "layer_norm"], sac)
-    applies |= dict.fromkeys(["clip_below", "stop_when_certified", "pb_explore"], pb_sac)
-    older = {name: value for name, value in RELEASED.items() if applies.get(name, True)}
+    older = OF_ALL | (OF_SAC | {"layer_norm": False} if "q_lr" in config else {})
+    older |= OF_PB_SAC if "delta" in config else {}
     kept = {name: value for name, value in sorted((older | config).items()) if name not in INCIDENTAL}
     return kept | {name: int(value) for name, value in kept.items() if isinstance(value, float) and value.is_integer()}
 

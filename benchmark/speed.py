@@ -67,7 +67,7 @@ def run_ours(algorithm: str, env_id: str, changes: dict[str, Any], end_turn: Cal
 
     def log_and_wait(run: Any, losses: Any) -> None:
         log_losses(run, losses)
-        if run.step % TURN[algorithm] == 0:
+        if run.progress.step % TURN[algorithm] == 0:
             end_turn()
 
     script.Run.log_losses = log_and_wait

@@ -75,17 +75,17 @@ class Referee:
 
 def certify_ours(referee: Referee, seed: int, folder: str) -> None:
     script: Any = importlib.import_module("pb_sac_continuous")
-    try_to_stop, result = script.PacBayes.try_to_stop, referee.result
+    keep_if_best, result = script.Run.keep_if_best, referee.result
 
-    def try_and_watch(pac_bayes: Any, run: Any) -> None:
-        try_to_stop(pac_bayes, run)
-        result.update(steps=run.step, seconds=round(time.process_time(), 1))
-        if run.tests["step"] >= EARLY:
-            result.setdefault("early_return", statistics.mean(run.tests["returns"]))
-        if result["seconds"] > referee.limit and not run.stopped:
+    def keep_and_watch(run: Any, returns: Any) -> None:
+        keep_if_best(run, returns)
+        result.update(steps=run.progress.step, seconds=round(time.process_time(), 1))
+        if run.progress.step >= EARLY:
+            result.setdefault("early_return", float(returns.mean()))
+        if result["seconds"] > referee.limit:
             raise Over
 
-    script.PacBayes.try_to_stop = try_and_watch
+    script.Run.keep_if_best = keep_and_watch
     goal = dict(clip_below=0, threshold=TARGETS[CERTIFIED], stop_when_certified=True)
     code = script.main(script.Args(env_id=CERTIFIED, seed=seed, run_dir=folder, cuda=False, **goal))
     final = json.loads(Path(folder, "certificate.json").read_text())
@@ -99,13 +99,13 @@ def run_ours(referee: Referee, seed: int, folder: str) -> None:
 
     def log_and_watch(run: Any, losses: Any) -> None:
         log_losses(run, losses)
-        act, result = functools.partial(run.agent.policy, info={}), referee.result
+        act, result = functools.partial(script.act, run.agent.policy, info={}), referee.result
         if not result["reached"]:
-            referee.watch(run.step, act)
-        if run.step == EARLY:
-            now, result["early_return"] = time.process_time(), referee.test(act, run.step, whole=True)
+            referee.watch(run.progress.step, act)
+        if run.progress.step == EARLY:
+            now, result["early_return"] = time.process_time(), referee.test(act, run.progress.step, whole=True)
             referee.testing += time.process_time() - now
-        if run.step >= EARLY if result["reached"] else result["seconds"] > referee.limit:
+        if run.progress.step >= EARLY if result["reached"] else result["seconds"] > referee.limit:
             raise Over
 
     script.Run.log_losses = log_and_watch

@@ -1,5 +1,6 @@
 """Short runs of every training script, in this process or as a user starts them."""
 
+import contextlib
 import dataclasses
 import importlib
 import json
@@ -8,6 +9,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -28,7 +30,7 @@ SMALL = dict(
 def fit_on_few_states(patch):
     """The one size that has no flag. At its usual 2,000, it is most of a small run; the mark `full_fit` keeps that."""
     for script in PB_SAC:
-        patch(importlib.import_module(script).PacBayes.visit_states, "__defaults__", (100,))
+        patch(importlib.import_module(script).Tester.visit_states, "__defaults__", (100,))
 
 
 def each(scripts):
@@ -55,6 +57,21 @@ def train(script, folder, env_fn=None, code=0, **changes):
     """A small run in this process that must end with `code`; returns its folder."""
     assert call(script, env_fn, **settings(script, run_dir=str(folder), **changes)) == code
     return folder
+
+
+def set_up(script, env_fn=None, **values):
+    """The settled `Args` and the environment."""
+    module = importlib.import_module(script)
+    return module.set_up(module.Args(**values), env_fn, contextlib.ExitStack())[:2]
+
+
+def resumed_run(script, folder):
+    """The `Run` of a finished run, as a resume has it."""
+    module, runs = importlib.import_module(script), []
+    finished = module.Run.finished
+    with mock.patch.object(module.Run, "finished", lambda run: runs.append(run) or finished(run)):
+        assert call(script, resume=str(folder)) == 0
+    return runs[0]
 
 
 def flags(**values):

@@ -1,6 +1,5 @@
 """Tests of the policy during training: keeping the best, and stopping once the threshold is shown."""
 
-import importlib
 from pathlib import Path
 
 import habit_envs
@@ -9,6 +8,7 @@ import scipy.stats
 import torch
 from helpers import PB_SAC, SCRIPTS, call, column, each, load, read_json, rows, train, weights
 from test_false_claims import trained
+from toy_envs import Pick, Reach
 
 import pb_sac_discrete as pb
 
@@ -16,14 +16,15 @@ import pb_sac_discrete as pb
 @pytest.mark.slow
 @each(SCRIPTS)
 def test_the_best_policy_can_be_the_final_one_and_tests_change_no_training(script, tmp_path, monkeypatch):
-    module, short = importlib.import_module(script), dict(total_timesteps=300, pb_update_freq=0, cert_episodes=1)
-    plain, play = train(script, tmp_path / "plain", **short), module.play
-    tested = {module.seed_for(1, "eval", step, 0): step for step in range(301)}
-
-    def best_at_200(env, policy, seed, horizon):
-        return [*play(env, policy, seed, horizon), 100.0 * (200 <= tested.get(seed, 0) < 300)]
-
-    monkeypatch.setattr(module, "play", best_at_200)
+    short = dict(total_timesteps=300, pb_update_freq=0, cert_episodes=1)
+    plain, tested = (
+        train(script, tmp_path / "plain", **short),
+        {pb.seed_for(1, "eval", step, 0) for step in range(200, 300)},
+    )
+    for toy in Reach, Pick:
+        monkeypatch.setattr(
+            toy, "pay", lambda env, action, pay=toy.pay: pay(env, action) + 100 * (env.np_random_seed in tested)
+        )
     best = train(script, tmp_path / "best", eval_frequency=100, eval_episodes=1, final_policy="best", **short)
     kept, final = load(best / "best_policy.pt"), load(best / "policy.pt")
     assert len(column(best, "eval/mean_return")) == 3 and 200 <= kept["global_step"] < 300
@@ -51,7 +52,7 @@ def test_a_run_stops_once_it_is_certified_on_episodes_that_chose_nothing(script,
         and final["delta"] == pytest.approx(0.05 / k / (k + 1))
     )
     assert "all of its attempts hold together with 95%" in final["statement"]
-    assert all(seeds.count(pb.seed_for(1, "final", k, i)) == 1 for i in range(80))
+    assert sorted(seeds.count(pb.seed_for(1, "final", k, i)) for i in range(80)) == [1] * 70 + [2] * 10  # ten again
     assert call(script, resume="run") == 0 and rows(folder) == before
 
 
@@ -64,21 +65,20 @@ def just_below(folder, **changes):
 
 @pytest.mark.slow
 def test_trying_until_it_passes_errs_no_more_often_than_delta(monkeypatch):
-    monkeypatch.setattr(pb, "looks_good_enough", lambda *_: True)
-    monkeypatch.setattr(pb, "check_independence", lambda *_: [])
+    monkeypatch.setattr(pb.Certifier, "looks_good_enough", lambda *_: True)
     codes = [just_below(f"run{seed}", seed=seed) for seed in range(16)]
     assert set(codes) <= {0, 3} and scipy.stats.binomtest(codes.count(0), 16, 0.3, alternative="greater").pvalue > 0.01
 
 
 @pytest.mark.slow
 def test_a_resume_wins_no_delta_back(monkeypatch):
-    monkeypatch.setattr(pb, "looks_good_enough", lambda *_: True)
-    certify_file, changes = pb.Certifier.certify_file, dict(threshold=-0.5, total_timesteps=12)
+    monkeypatch.setattr(pb.Certifier, "looks_good_enough", lambda *_: True)
+    certify, changes = pb.Certifier.certify, dict(threshold=-0.5, total_timesteps=12)
     assert just_below("whole", **changes) == 3
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(pb.Certifier, "certify_file", lambda *given: 1 / (given[2].step - 8) and certify_file(*given))
+        patch.setattr(pb.Certifier, "certify", lambda *given: 1 / (given[-1].step - 8) and certify(*given))
         just_below("run", **changes)
-    assert load(Path("run/checkpoint.pt"))["parts"]["pac_bayes"]["attempts"] == [4, 8]
+    assert load(Path("run/checkpoint.pt"))["parts"]["certifier"]["attempts"] == [4, 8]
     assert call("pb_sac_discrete", resume="run") == 3
     ours, whole = (
         [read_json(path) | {"date": 0} for path in sorted(Path(name).glob("certificate*.json"))]

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import scipy.signal
 import torch
-from helpers import PB_SAC, TOY, certificates, column, each, load, read_json, rows, train, weights
+from helpers import PB_SAC, TOY, certificates, column, each, load, read_json, rows, set_up, train, weights
 from torch import distributions
+from torch.nn.utils import parameters_to_vector
 from toy_envs import TRIAL_SEEDS, Constant, Reach
 
 import pb_sac_continuous as pb
@@ -63,12 +64,11 @@ def test_the_mixing_time_of_special_episodes(rewards, lengths, expected):
 )
 def test_the_fit_raises_q_when_beta_is_small_and_stays_at_the_prior_when_it_is_large(beta, gains, kls):
     torch.manual_seed(0)
-    args, obs = pb.Args(pb_beta=beta, hidden_size=32), torch.randn(500, 2)
-    agent = pb.SAC(args, pb.GaussianActor(Reach(), args, torch.device("cpu")), pb.ContinuousCritics(Reach(), args))
-    agent.critics = lambda obs, action: action.sum(1).expand(2, -1)
-    theta, net = pb.as_vector(agent.policy.net), agent.policy.net
+    agent, obs = pb.SAC(*set_up("pb_sac_continuous", Reach, pb_beta=beta, hidden_size=32)), torch.randn(500, 2)
+    agent.critics.forward = lambda obs, action: action.sum(1).expand(2, -1)
+    theta, net = parameters_to_vector(agent.policy.parameters()).detach(), agent.policy.net
     std = torch.full_like(theta, 0.01)
-    mean, new_std, kl = pb.fit_posterior(agent, theta, std, obs, torch.zeros(500, 0), torch.Generator().manual_seed(0))
+    mean, new_std, kl = pb.fit_posterior(agent, theta, std, obs)
     before, after = (
         torch.func.functional_call(net, pb.as_weights(x, net), (obs,))[:, :2].tanh().sum(1).mean()
         for x in (theta, mean)
@@ -103,7 +103,16 @@ def test_the_number_of_workers_changes_nothing(script, tmp_path):
 @pytest.mark.full_fit
 @each(PB_SAC)
 def test_each_cycle_logs_eq_9_and_a_certificate_at_its_share_of_delta(script, tmp_path):
-    train(script, tmp_path, total_timesteps=450, pb_lambda_decay=0.5, delta=0.1, gamma=0.9)
+    train(
+        script,
+        tmp_path,
+        env_kwargs={"end_chance": 0},
+        max_episode_steps=10,
+        total_timesteps=450,
+        pb_lambda_decay=0.5,
+        delta=0.1,
+        gamma=0.9,
+    )
     cycles = [row for row in rows(tmp_path) if "pac_bayes/kl_div" in row]
     assert [row["global_step"] for row in cycles] == [150, 300, 450]
     for k, (row, certificate) in enumerate(zip(cycles, rows(tmp_path, "certificates.jsonl"), strict=True), 1):
@@ -187,7 +196,7 @@ def test_no_seed_is_used_twice_but_to_check_that_episodes_repeat(tmp_path):
 
     train("pb_sac_continuous", tmp_path, Noting, max_episode_steps=20)
     seeds = [seed for seed in seeds if seed not in TRIAL_SEEDS]
-    assert None not in seeds and len(set(seeds)) == len(seeds) > 3 * 80
+    assert None not in seeds and len(seeds) - 3 * 10 == len(set(seeds)) > 3 * 80  # ten again after each certificate
 
 
 def test_each_episode_has_its_own_weights_and_keeps_them():
@@ -195,20 +204,19 @@ def test_each_episode_has_its_own_weights_and_keeps_them():
         def step(self, action):
             return self.obs(0), action[0], False, False, {}
 
-    policy = pb.GaussianActor(Echo(), pb.Args(hidden_size=8), torch.device("cpu"))
-    theta = pb.as_vector(policy.net)
-    rewards, _ = pb.play_episodes(Echo(), range(30), policy, (1,), 3, (theta, torch.full_like(theta, 0.1)))
+    policy = pb.GaussianActor(pb.Args(hidden_size=8, device="cpu"), Echo())
+    theta = parameters_to_vector(policy.parameters()).detach()
+    rewards, *_ = pb.play_episodes(Echo(), range(30), policy, (1,), 3, (theta, torch.full_like(theta, 0.1)))
     assert len(set(rewards)) == 30 and (rewards.reshape(30, 3).std(1) < 1e-12).all()
-    assert torch.equal(pb.as_vector(policy.net), theta)
+    assert torch.equal(parameters_to_vector(policy.parameters()).detach(), theta)
 
 
 @pytest.mark.parametrize("activation", [torch.nn.ReLU, torch.nn.Tanh])
 def test_a_posterior_sample_acts_as_the_network_with_those_weights_would(activation):
-    policy, other = (pb.GaussianActor(Reach(), pb.Args(hidden_size=8), torch.device("cpu")) for _ in range(2))
+    policy, other = (pb.GaussianActor(pb.Args(hidden_size=8, device="cpu"), Reach()) for _ in range(2))
     policy.net[1] = other.net[1] = activation()
-    assert bool(pb.in_numpy(pb.frozen(policy).net)) == (activation is torch.nn.ReLU)
-    theta = pb.as_vector(other.net)
-    sampled, _ = pb.play_episodes(Reach(), range(3), policy, (1,), 5, (theta, 0 * theta))
+    theta = parameters_to_vector(other.parameters()).detach()
+    sampled, *_ = pb.play_episodes(Reach(), range(3), policy, (1,), 5, (theta, 0 * theta))
     assert sampled == pytest.approx(pb.play_episodes(Reach(), range(3), other, (1,), 5)[0], abs=1e-5)
 
 

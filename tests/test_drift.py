@@ -15,15 +15,22 @@ def test_no_twins_have_drifted_apart():
 
 
 @pytest.mark.slow
-def test_an_edit_is_noticed_and_can_be_copied_to_the_twins(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "line", "groups"),
+    [
+        ("say", "def say(text: str) -> None:\n", ["cdqp", "s"]),
+        ("values_of", "    if isinstance(net, Table):", ["dq", "s"]),
+    ],
+)
+def test_an_edit_is_noticed_and_can_be_copied_to_the_twins(name, line, groups, tmp_path):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
     edited = tmp_path / "sac_baseline.py"
-    edited.write_text(edited.read_text().replace("class SAC:\n", "class SAC:\n    # an edit\n"))
-    assert twins.drifted(tmp_path) == {"SAC": [[f"{name}.py" for name in PB_SAC], ["sac_baseline.py"]]}
+    edited.write_text(edited.read_text().replace(line, f"{line}    # an edit" + "\n" * line.endswith("\n")))
+    assert twins.drifted(tmp_path) == {name: groups}
     twins.copy_to_twins(edited, [])
-    assert twins.drifted(tmp_path) == {}
-    assert "# an edit" in (tmp_path / "pb_sac_discrete.py").read_text()
+    assert twins.drifted(tmp_path) == {} and "# an edit" in (tmp_path / "pb_sac_discrete.py").read_text()
+    assert "Tester" in (tmp_path / "pb_sac_discrete.py").read_text().partition("def main(")[2][:999]
 
 
 @each(PB_SAC)
@@ -31,7 +38,7 @@ def test_pb_sac_and_the_baseline_have_the_same_defaults(script):
     modules = [importlib.import_module(name) for name in (script, "sac_baseline")]
     box = ["Pendulum-v1", "Humanoid-v5", "Walker2d-v5", "HalfCheetah-v5"]
     for env_id in box if script == "pb_sac_continuous" else ["CartPole-v1", "FrozenLake-v1", "Sepsis/ICU-Sepsis-v2"]:
-        env = modules[0].env_factory(env_id, {})()
+        env = modules[1].make_by_id(env_id)
         for preset in "auto", "fast", "cleanrl", "paper":
-            a, b = (vars(module.settled(module.Args(preset=preset), env, False)) for module in modules)
+            a, b = (vars(module.settled(module.Args(preset=preset), env)) for module in modules)
             assert {name for name in a.keys() & b.keys() if a[name] != b[name]} <= {"exp_name", "env_id", "run_dir"}

@@ -1,20 +1,20 @@
 """A researcher's copy of a script: renamed, edited, resumed and loaded."""
 
-import importlib.util
+import importlib
 import re
-import sys
+import runpy
+import types
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SCRIPTS, TOY, column, each, load, read_json, settings, train
+from helpers import ROOT, SCRIPTS, TOY, column, each, load, read_json, rows, settings, train, weights
 
-import certify
 import pb_sac_continuous as pb
 
-STORED = ROOT / "tests" / "fixtures" / "format1"
+CONTINUOUS = "pb_sac_continuous"
 
 
 def copy_of(script, *edits):
@@ -23,79 +23,152 @@ def copy_of(script, *edits):
         assert text.count(old) == 1, old
         text = text.replace(old, new)
     Path("mine.py").write_text(text)
-    spec = importlib.util.spec_from_loader("mine", loader=None)
-    module = importlib.util.module_from_spec(spec)
+    module = types.ModuleType("mine")
     module.__file__ = "mine.py"
     exec(compile(text, "mine.py", "exec"), vars(module))
     return module
 
 
-@pytest.fixture(autouse=True)
-def known_to_dataclasses(monkeypatch):
-    monkeypatch.setitem(sys.modules, "mine", pb)
-
-
 def manuals_edits():
-    blocks = re.findall(r"```diff\n(.*?)```", (ROOT / "docs" / "editing.md").read_text(), re.DOTALL)
-    sides = lambda block, sign: "".join(line[1:] for line in block.splitlines(True) if line[0] in (" ", sign))  # noqa: E731
-    return [(sides(block, "-"), sides(block, "+")) for block in blocks]
+    """For each heading, the text to find and its replacement in each of its diffs."""
+    sections = re.findall(r"^### (.*?)\n(.*?)(?=^##|\Z)", (ROOT / "docs" / "editing.md").read_text(), re.S | re.M)
+
+    def side(block, sign):
+        return "".join(line[1:] for line in block.splitlines(True) if line[0] in (" ", sign))
+
+    diffs = {title: re.findall(r"```diff\n(.*?)```", text, re.DOTALL) for title, text in sections}
+    return {title: [(side(block, "-"), side(block, "+")) for block in blocks] for title, blocks in diffs.items()}
+
+
+EDITS = manuals_edits()
+SHORT = dict(total_timesteps=300, pb_update_freq=0, cert_episodes=1, final_policy="last", buffer_size=200)
+CHEETAH = SHORT | dict(env_id="HalfCheetah-v5", max_episode_steps=20)  # whose preset is fast
+
+
+def run(module, folder, **changes):
+    assert module.main(module.Args(**settings(CONTINUOUS, run_dir=folder, **SHORT | changes))) == 0
+    return Path(folder)
 
 
 @pytest.mark.slow
-def test_the_manuals_edits_train_resume_and_load(capsys):
-    mine = copy_of("pb_sac_continuous", *(edits := manuals_edits()))
-    assert len(edits) == 3 and mine.main(mine.Args(**settings("pb_sac_continuous", total_timesteps=160))) == 0
-    (folder,) = Path("runs").glob("*__mine__1__*")
-    assert mine.main(mine.Args(resume=str(folder), total_timesteps=200)) == 0
-    assert "mine on toy_envs" in capsys.readouterr().out and read_json(folder / "config.json")["script"] == "mine"
-    assert min(column(folder, "losses/td_error")) > 0 and mine.load_policy(folder)(np.zeros(2), {}).shape == (2,)
-    with pytest.raises(SystemExit):
-        pb.main(pb.Args(resume=str(folder)))
-    assert "networks or the environment were edited" in capsys.readouterr().err
+@pytest.mark.parametrize("task", [SHORT, CHEETAH], ids=["toy", "HalfCheetah"])
+@pytest.mark.parametrize("title", EDITS)
+def test_each_of_the_manuals_edits_takes_effect_and_survives_a_resume(title, task, monkeypatch):
+    assert 1 <= len(EDITS[title]) <= 4
+    mine = copy_of(CONTINUOUS, *EDITS[title])
+    whole, plain = run(mine, "whole", **task), run(pb, "plain", **task)
+    if title == "A new metric":
+        assert min(column(whole, "losses/td_error")) > 0 and torch.equal(weights(whole), weights(plain))
+    else:
+        assert not torch.equal(weights(whole), weights(plain))
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(
+            mine.Run, "log_losses", lambda run, _, log=mine.Run.log_losses: log(run, _) or 1 / (run.progress.step - 280)
+        )
+        run(mine, "stopped", **task)
+    assert 200 <= load(Path("stopped/checkpoint.pt"))["run"]["step"] < 280
+    assert mine.main(mine.Args(resume="stopped")) == 0 and torch.equal(weights(Path("stopped")), weights(whole))
+    assert [row | {"charts/SPS": 0} for row in rows(whole)] == [
+        row | {"charts/SPS": 0} for row in rows(Path("stopped"))
+    ]
+
+
+def test_the_manual_has_its_edits():
+    assert len(EDITS) >= 6
 
 
 ACTIVATION = "        nn.Linear(hidden, hidden),\n        nn.ReLU(inplace=True),\n"
-TANH = ACTIVATION, "        nn.Linear(hidden, hidden),\n        nn.Softsign(),\n"
+SOFTSIGN = ACTIVATION, "        nn.Linear(hidden, hidden),\n        nn.Softsign(),\n"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("edit", "named"), [(TANH, "(actor)"), (("self.w2).relu_()", "self.w2).tanh()"), "(critics, targets)")]
-)
-def test_resuming_with_networks_that_fit_but_were_edited_says_so(edit, named, tmp_path, capsys):
-    folder, mine = train("sac_baseline", tmp_path / "run", total_timesteps=110), copy_of("sac_baseline", edit)
-    assert mine.main(mine.Args(resume=str(folder))) == 0 and f"networks {named} were edited" in capsys.readouterr().out
-    same = copy_of("sac_baseline")
-    train("sac_baseline", tmp_path / "other", total_timesteps=110)
-    assert same.main(same.Args(resume="other")) == 0 and "edited" not in capsys.readouterr().out
-
-
-def test_only_the_edited_copy_loads_its_edited_actor():
-    mine = copy_of("sac_baseline", TANH)
-    mine.main(mine.Args(**settings("sac_baseline", run_dir="run", total_timesteps=110)))
-    probes = load(Path("run/policy.pt"))["probes"]
-    assert mine.load_policy("run")(np.array(probes["observations"][0]), {}).tolist() == probes["actions"][0]
+def test_a_copy_goes_by_its_name_and_its_run_folder_holds_what_loads_its_policy(capsys):
+    mine = copy_of(CONTINUOUS, SOFTSIGN)
+    assert mine.main(mine.Args(**settings(CONTINUOUS, **SHORT))) == 0
+    (folder,) = Path("runs").glob("*__mine__1__*")
+    assert "mine on toy_envs" in capsys.readouterr().out and read_json(folder / "config.json")["script"] == "mine"
+    assert (folder / "script.py").read_text() == Path("mine.py").read_text()
+    Path("mine.py").unlink()
+    probes, policy = load(folder / "policy.pt")["probes"], runpy.run_path(folder / "script.py")["load_policy"](folder)
+    assert policy(np.array(probes["observations"][0]), {}).tolist() == probes["actions"][0]
     with pytest.raises(ValueError, match="outputs differ"):
-        copy_of("sac_baseline").load_policy("run")
+        pb.load_policy(folder)
 
 
-@each(SCRIPTS)
-def test_each_script_loads_its_stored_policy_and_leaves_the_generators_alone(script):
-    state, theirs = torch.get_rng_state(), certify.load_policy(STORED / script)
-    ours = importlib.import_module(script).load_policy(STORED / script)
-    assert torch.equal(torch.get_rng_state(), state)
-    assert all(
-        np.array_equal(ours(obs, {}), theirs(obs, {})) for obs in [ours.observation_space.sample() for _ in range(9)]
-    )
+def test_the_copy_in_a_run_folder_is_never_imported(tmp_path):
+    folder = train("sac_baseline", tmp_path / "run", total_timesteps=110)
+    (folder / "script.py").write_text("open('imported', 'w')")
+    module = importlib.import_module("sac_baseline")
+    module.load_policy(folder)
+    assert module.main(module.Args(resume=str(folder), total_timesteps=120)) == 0 and not Path("imported").exists()
 
 
-@pytest.mark.parametrize("value", ["1.5", "np.float32(1.5)", "torch.tensor([1, 2])", "1.5 + 0 * q"])
-def test_a_new_metric_is_one_line_of_any_type(value):
-    line = "        return errors.sum()\n"
-    mine = copy_of("sac_baseline", (line, f"        self.losses.update(mine={value})\n{line}"))
-    mine.main(mine.Args(**settings("sac_baseline", run_dir="run", total_timesteps=120)))
+@pytest.mark.parametrize("edit", [SOFTSIGN, ("return errors.sum()", "return 2 * errors.sum()")])
+def test_going_on_with_an_edited_script_says_so_and_keeps_both(edit, tmp_path, capsys):
+    folder, same = train("sac_baseline", tmp_path / "run", total_timesteps=110), copy_of("sac_baseline")
+    assert same.main(same.Args(resume="run", total_timesteps=120)) == 0 and not capsys.readouterr().err
+    mine = copy_of("sac_baseline", edit)
+    assert mine.main(mine.Args(resume="run", total_timesteps=130)) == 0 and "script-120.py" in capsys.readouterr().err
+    assert [(folder / name).read_bytes() for name in ("script-120.py", "script.py")] == [same.SOURCE, mine.SOURCE]
+
+
+@pytest.mark.parametrize("title", ["Another critic", "A second loss", "Prioritised replay"])
+def test_a_checkpoint_that_lacks_what_an_edit_added_or_has_more_is_refused(title, capsys):
+    mine = copy_of(CONTINUOUS, *EDITS[title])
+    for first, second in (pb, mine), (mine, pb):
+        folder = run(first, first.SCRIPT, total_timesteps=110)
+        with pytest.raises(SystemExit, match="2"):
+            second.main(second.Args(resume=str(folder)))
+        assert "were edited" in capsys.readouterr().err
+
+
+def test_a_critic_whose_output_is_a_column_is_an_error(capsys):
+    mine = copy_of(CONTINUOUS, ("torch.addmv(self.b3, x, self.w3)", "torch.addmv(self.b3, x, self.w3)[:, None]"))
+    with pytest.raises(SystemExit, match="1"):
+        run(mine, "run")
+    assert "q has the shape (32, 1) in the loss, which needs (32,)" in capsys.readouterr().err
+
+
+LAST_IN_SAC = "        self.reward_scale, self.updates = RewardScale(args), 0\n"
+
+
+def test_an_attribute_that_no_checkpoint_can_hold_is_an_error_before_training(capsys):
+    mine = copy_of(CONTINUOUS, (LAST_IN_SAC, f"{LAST_IN_SAC}        self.mine = [nn.Linear(1, 1)]\n"))
+    with pytest.raises(SystemExit, match="1"):
+        run(mine, "run")
+    assert "at step 0, checkpoint.pt can't hold a torch.nn" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("value", ["0.0", "np.float32(0)", "np.zeros(2)", "torch.zeros(2)"])
+def test_an_attribute_of_any_usual_type_is_saved(value):
+    counting = "        self.updates += 1\n"
+    edit = f"{counting}        self.mine['a'] += 1\n        self.losses.update(mine=self.mine['a'])\n"
+    mine = copy_of(CONTINUOUS, (LAST_IN_SAC, f"{LAST_IN_SAC}        self.mine = {{'a': {value}}}\n"), (counting, edit))
+    run(mine, "run", total_timesteps=120)
     mine.main(mine.Args(resume="run", total_timesteps=140))
-    assert column(Path("run"), "losses/mine") == [1.5, 1.5]
+    assert column(Path("run"), "losses/mine") == [10, 20]
+
+
+def test_the_range_of_the_log_deviation_stands_once_for_acting_and_learning():
+    mine = copy_of(CONTINUOUS, ("3.5 * log_std.tanh() - 1.5", "log_std.tanh() - 9"))
+    actor = mine.GaussianActor(mine.Args(hidden_size=8, device="cpu"), gym.make("toy_envs:Reach-v0"))
+    obs, rng = np.float32([0.5, -0.5]), np.random.default_rng(0)
+    assert np.std([actor.explore(obs, rng, uniform=False) for _ in range(99)], axis=0).max() < 1e-3
+    assert actor.sample(actor(torch.tensor(obs).expand(99, 2)))[0].std(0).max() < 1e-3
+
+
+def test_a_weight_of_the_actor_outside_its_network_is_saved_and_certified():
+    build = "        super().__init__(mlp(inputs, args.hidden_size, outputs, args.norm_obs), args, env)\n"
+    gain = build, f"{build}        self.gain = nn.Parameter(torch.ones(()))\n"
+    mine = copy_of(CONTINUOUS, gain, ("return self.net(obs)", "return self.gain * self.net(obs)"))
+    folder = run(mine, "run", pb_update_freq=150)
+    assert mine.read_policy(folder / "policy.pt").gain != 1 and "gain" in load(folder / "posterior.pt")["std"]
+
+
+def test_a_new_field_of_args_is_a_flag():
+    last = "    typed: tuple[str, ...] = ()"
+    mine = copy_of("dqn_baseline", (last, f'    bonus: float = 0.5\n    """my own"""\n{last}'))
+    assert mine.read_flags(["--bonus", "2"]) == {"bonus": 2}
 
 
 @pytest.mark.slow
@@ -110,23 +183,9 @@ def test_settings_are_only_read_once_they_are_built(script, tmp_path, monkeypatc
 
 
 @each(SCRIPTS)
-def test_every_new_setting_says_what_the_release_behaved_by(script):
-    module = importlib.import_module(script)
-    stored = load(STORED / script / "checkpoint.pt")["args"]
-    assert module.settings_of(module.Args()).keys() - stored.keys() <= module.RELEASED.keys()
-    assert module.resumed(module.Args(resume=str(STORED / script), env_kwargs={})).shrink_rewards is False
-
-
-@pytest.mark.slow
-def test_a_cycles_episodes_use_the_statistics_of_its_own_step(tmp_path, monkeypatch):
-    """Here they are played late, when the running statistics have moved on."""
-    changes = dict(norm_obs=True, total_timesteps=600, pb_update_freq=301)
-    prompt = train("pb_sac_continuous", tmp_path / "prompt", **changes)
-    monkeypatch.setattr(pb.PacBayes, "poll", lambda self, run: None)
-    late = train("pb_sac_continuous", tmp_path / "late", **changes)
-    assert column(prompt, "pac_bayes/empirical_return") == column(late, "pac_bayes/empirical_return") != []
-
-
-@each(SCRIPTS)
-def test_main_comes_first(script):
-    assert (ROOT / f"{script}.py").read_text().partition("\ndef main(")[0].count("\n") < 400
+def test_main_comes_first_and_holds_the_step_and_the_update_and_the_algorithm_follows_it(script):
+    before, _, after = (ROOT / f"{script}.py").read_text().partition("\ndef main(")
+    loop = after.partition("\n\n\n")[0]
+    assert before.count("\n") < 300 and "env.step(" in loop and "agent.update(" in loop
+    algorithm = re.split(r"# -+ (replay buffer|scales)", after)[0]
+    assert (before + algorithm).count("\n") < 700

@@ -4,6 +4,8 @@ import errno
 import math
 import os
 import signal
+import time
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -47,6 +49,8 @@ def with_spaces(**attributes):
         (dict(seed=-1), "--seed must be"),
         (dict(capture_video=True), "--capture-video"),
         (with_spaces(action_space=spaces.Box(-np.inf, np.inf, (2,))), "finite bounds"),
+        (with_spaces(action_space=spaces.Box(-3e38, 3e38, (2,))), "below 1e10 in size"),
+        (dict(final_policy="first"), "--final-policy must be one of last, best"),
         (with_spaces(action_space=spaces.MultiBinary(2)), "are not supported"),
         (with_spaces(observation_space=spaces.Text(5)), "is not supported"),
         (dict(env_fn=Reach, env_kwargs={"a": 1}), "pass them inside env_fn"),
@@ -67,11 +71,15 @@ def with_spaces(**attributes):
     )
     + cases(DISCRETE, (with_spaces(observation_space=spaces.Discrete(10**12)), "Learning a table of"))
     + cases(["pb_sac_continuous", "ppo_baseline"], (dict(env_fn=lambda env=SHARED: env), "same environment twice"))
-    + cases(["pb_sac_discrete"], (dict(env_fn=drawn_when_built), "two copies of the environment gave different"))
+    + cases(
+        ["pb_sac_discrete"],
+        (dict(env_fn=drawn_when_built, return_min=0, threshold=1), "two copies of the environment gave different"),
+    )
     + cases(DISCRETE, (with_spaces(reset=lambda **_: (0, {"action_mask": [1]})), "give --no-action-mask"))
     + cases(["pb_sac_continuous"], (dict(env_id="CartPole-v1"), "use pb_sac_discrete.py"))
     + cases(["pb_sac_discrete"], (dict(env_id="Pendulum-v1"), "use pb_sac_continuous.py"))
     + cases(["dqn_baseline"], (dict(env_id="Pendulum-v1"), "use sac_baseline.py"))
+    + cases(["sac_baseline"], (dict(device="abacus"), "--device abacus"), (dict(gradient_steps=0), "--gradient-steps"))
     + cases(["ppo_baseline"], (dict(num_minibatches=90), "--num-minibatches must be at most")),
 )
 def test_bad_input_exits_2_with_the_cause_and_creates_nothing(script, changes, message, tmp_path, capsys):
@@ -123,6 +131,7 @@ def with_info(info):
     cases(
         SCRIPTS,
         (lambda obs, reward, *rest: (obs, math.nan, *rest), "at step 250, the environment gave a reward of nan"),
+        (lambda obs, reward, *rest: (obs, np.ones(2), *rest), "[1. 1.], which is not one finite number"),
         (lambda obs, *rest: (obs * math.nan, *rest), "at step 250, the environment gave an observation that is NaN"),
     )
     + cases(
@@ -161,7 +170,8 @@ def paying(change):
 def die_and_leave_the_pipe_open(reward):
     if os.fork():
         os.kill(os.getpid(), signal.SIGKILL)
-    os.read(0, 1)  # until the trainer gives up on this worker
+    while not Path("over").exists():  # until the trainer has given up on this worker
+        time.sleep(0.1)
     os._exit(0)
 
 
@@ -170,17 +180,22 @@ def die_and_leave_the_pipe_open(reward):
     ("trouble", "code", "message"),
     [
         (lambda env: 1 / 0, 2, "--pb-workers 0"),
-        (lambda env: gym.wrappers.TransformReward(env, lambda r: r + 1), 2, "a worker's environment is not the same"),
+        (
+            lambda env: gym.wrappers.TransformReward(env, lambda r: r + 1),
+            2,
+            "two copies of the environment gave different",
+        ),
         (paying(die_and_leave_the_pipe_open), 1, "worker died"),
         (paying(lambda r: 1 / 0), 1, "ZeroDivisionError"),
-        (paying(lambda r: math.nan), 1, "nan (step 1 of the test episode"),
+        (paying(lambda r: math.nan), 1, "nan, which is not one finite number (step 1 of the test episode"),
     ],
 )
 def test_trouble_in_a_worker_is_an_error_and_not_a_hang(trouble, code, message, tmp_path, capsys):
     def env_fn():
         return trouble(Reach()) if in_worker() else Reach()
 
-    train("pb_sac_continuous", tmp_path / "run", env_fn, code=code, pb_workers=1)
+    train("pb_sac_continuous", tmp_path / "run", env_fn, code=code, pb_workers=1, return_min=0, threshold=1)
+    Path("over").touch()
     assert message in capsys.readouterr().err and not (tmp_path / "run" / "certificate.json").exists()
     assert (tmp_path / "run").exists() == (code == 1)
 

@@ -1,46 +1,44 @@
 """--pb-explore: training episodes that act with one draw from the posterior."""
 
 import importlib
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import PB_SAC, certificates, column, each, read_json, settings, train, weights
+from helpers import PB_SAC, certificates, column, each, read_json, set_up, settings, train, weights
+from toy_envs import Constant
 
 from benchmark import exploration
-
-
-def explorer_of(script, **changes):
-    """An explorer whose buffer holds a few first observations, and the last of those."""
-    pb = importlib.import_module(script)
-    args, env, _, device = pb.set_up(pb.Args(**settings(script, **changes)), None)
-    agent, buffer = pb.make_agent(args, env, device), pb.ReplayBuffer(100, env, device)
-    for seed in range(20):
-        buffer.add(*(seen := agent.policy.observe(*env.reset(seed=seed))), first=True)
-    posterior = {"std": torch.full_like(pb.as_vector(agent.policy.net), args.pb_init_std)}
-    return pb.Explorer(agent, buffer, posterior), args, seen
+from pb_sac_discrete import seed_for
 
 
 @each(PB_SAC)
-def test_that_share_of_episodes_keeps_one_draw_from_the_first_on(script):
-    explorer, args, (features, mask) = explorer_of(script, pb_explore=0.25, learning_starts=1_000)
-    steady = {}
-    for episode in range(40):
-        runs = (SimpleNamespace(args=args, episodes=episode, in_episode=step > 0, step=step) for step in range(25))
-        actions = {np.asarray(explorer.explore(features, mask, run)).tobytes() for run in runs}
-        steady |= {episode: actions.pop()} if len(actions) == 1 else {}
+def test_that_share_of_episodes_keeps_one_draw_from_the_first_on(script, tmp_path, monkeypatch):
+    """Constant shows one observation from its second step on, and warm-up actions are random."""
+    actions, step = {}, Constant.step
+    monkeypatch.setattr(
+        Constant, "step", lambda env, a: actions.setdefault(env.np_random_seed, []).append(a) or step(env, a)
+    )
+    toy = dict(env_id="toy_envs:Constant-v0", env_kwargs={"discrete": script == "pb_sac_discrete"}, pb_update_freq=0)
+    train(script, tmp_path, pb_explore=0.25, total_timesteps=800, learning_starts=1_000, **toy)
+    played = [np.unique(actions[seed_for(1, "train", episode)][1:]) for episode in range(40)]
+    steady = {episode: each[0] for episode, each in enumerate(played) if len(each) == 1}
     assert list(steady) == list(range(0, 40, 4)) and len(set(steady.values())) > 1
 
 
 @each(PB_SAC)
 @pytest.mark.parametrize("std", [1e-5, 0.003, 1])
 def test_a_draw_moves_the_outputs_by_about_3_however_narrow_the_posterior(script, std):
-    explorer, _, _ = explorer_of(script, pb_init_std=std)
-    obs, net = explorer.buffer.observations_since(0), explorer.policy.net
-    plain = net(obs).detach()
-    moved = [(explorer.draw(np.random.default_rng(i)).net(obs) - plain).square().mean().sqrt() for i in range(20)]
-    assert 2 < np.median(moved) < 4.5 and torch.equal(net(obs), plain)
+    pb, (args, env) = importlib.import_module(script), set_up(script, **settings(script, pb_init_std=std))
+    policy, buffer = pb.make_policy(args, env), pb.ReplayBuffer(args, env)
+    for seed in range(20):
+        seen = policy.observe(*env.reset(seed=seed))
+        buffer.add(*(seen if script == "pb_sac_discrete" else [seen]), first=True)
+    obs, prior = buffer.observations(np.arange(20)), pb.PacBayes(args, policy)
+    plain = policy(obs).detach()
+    draws = [pb.Explorer(policy, prior.std, buffer, np.random.default_rng(i)).policy for i in range(20)]
+    assert 2 < np.median([(draw(obs) - plain).square().mean().sqrt() for draw in draws]) < 4.5
+    assert torch.equal(policy(obs), plain)
 
 
 @pytest.mark.slow

@@ -28,15 +28,21 @@ def trained(script, env, code=0, **changes):
 @pytest.mark.slow
 @pytest.mark.parametrize(("script", "env"), [("pb_sac_discrete", "Noted"), ("pb_sac_continuous", "OwnStream")])
 def test_nor_do_training_the_cycles_and_the_final_certificate(script, env):
-    folder = trained(script, env, pb_workers=2, pb_update_freq=50, total_timesteps=80, assume_independent=True)
+    folder = trained(
+        script, env, pb_workers=2, pb_update_freq=50, total_timesteps=80, assume_independent=env == "OwnStream"
+    )
     draws = [line.split() for line in Path("draws").read_text().splitlines()]
     draws = [draw for seed, draw in draws if int(seed) not in TRIAL_SEEDS]
-    assert len(draws) == len(set(draws)) > 2 * 4 * 80 and len(rows(folder, "certificates.jsonl")) == 1
+    again = 2 * 4 * 10 * (env == "Noted")  # ten episodes of each certificate, to see that they repeat
+    assert len(draws) - again == len(set(draws)) > 2 * 4 * 80 and len(rows(folder, "certificates.jsonl")) == 1
 
 
 @each(PB_SAC)
-def test_training_refuses_it_too(script, capsys):
-    assert not trained(script, "Lottery", code=2).exists() and "two copies" in capsys.readouterr().err
+def test_copies_that_differ_are_refused_a_verdict_and_otherwise_get_no_bound(script, capsys):
+    assert not trained(script, "Lottery", code=2, return_min=0, threshold=1, assume_independent=True).exists()
+    assert "two copies" in capsys.readouterr().err
+    Path("copies").unlink()
+    assert "two copies" in read_json(trained(script, "Lottery", code=3) / "certificate.json")["withheld"]
 
 
 @pytest.mark.slow
@@ -130,7 +136,8 @@ def test_damage_inside_a_file_is_noticed(run, name):
     folder = trained("dqn_baseline", "Side")
     path = max(folder.glob(name), key=lambda path: path.stat().st_size)
     content = load(path)
-    tensor = content["rows"] if "rows" in content else (content.get("weights") or content["parts"]["q"])["2.weight"]
+    tensor = content["parts"]["agent"]["state_dict"]["policy.net.2.weight"] if "parts" in content else None
+    tensor = content["weights"]["2.weight"] if "weights" in content else content.get("rows", tensor)
     inside = tensor.numpy().tobytes()[-40:]
     path.write_bytes(path.read_bytes().replace(inside, bytes(40), 1))
     if name == "policy.pt":

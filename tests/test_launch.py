@@ -87,14 +87,23 @@ def test_a_slurm_task_checkpoints_when_signalled_and_asks_to_requeue_only_when_o
     assert asked == ([["requeue", "42_1"]] if out_of_time else [])
 
 
+@pytest.mark.slow
+def test_under_nohup_a_suite_outlives_its_terminal(folders):
+    words = [*SWEEP[:-2], "dqn", "--total-timesteps", 3_000]
+    ignore = lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN)  # noqa: E731
+    suite = start(ROOT / "benchmark" / "launch.py", *words, preexec_fn=ignore)
+    assert any("started" in line for line in suite.stdout)
+    suite.send_signal(signal.SIGHUP)
+    finish(suite)
+    assert (folders[1] / "policy.pt").exists()
+
+
 @pytest.fixture
 def mine(tmp_path):
     source = (ROOT / "dqn_baseline.py").read_text()
     path = tmp_path / "my scripts" / "edited.py"
     path.parent.mkdir()
-    path.write_text(
-        source.replace("    _: dataclasses.KW_ONLY\n", "    _: dataclasses.KW_ONLY\n    bonus: float = 0\n")
-    )
+    path.write_text(source.replace("    start_e: float", "    bonus: float = 0\n    start_e: float"))
     return path
 
 

@@ -2,10 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import call, column, each
-
-import pb_sac_discrete
-import sac_baseline
+from helpers import call, column, each, set_up
 
 # Environment: steps, and a return that is far above random play's (22, 0.01 and -200 with Taxi's mask).
 TASKS = {"CartPole-v1": (8_000, 80), "FrozenLake-v1": (80_000, 0.3), "Taxi-v4": (120_000, -100)}
@@ -25,5 +22,5 @@ def test_the_defaults_learn(script, env_id, tmp_path):
 @pytest.mark.parametrize("env_id", TASKS)
 def test_sac_has_the_defaults_with_which_pb_sac_learns(env_id):
     """With equal settings the two are the same run but for injections, as test_cycle.py shows."""
-    ours, sac = (vars(script.set_up(script.Args(env_id=env_id), None)[0]) for script in (pb_sac_discrete, sac_baseline))
+    ours, sac = (vars(set_up(script, env_id=env_id)[0]) for script in ("pb_sac_discrete", "sac_baseline"))
     assert {name for name in sac if sac[name] != ours.get(name, sac[name])} <= {"exp_name", "run_dir"}

@@ -1,14 +1,15 @@
 """Spaces, scales, simulators and command lines as people have them."""
 
-import fcntl
 import importlib
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import filelock
 import gymnasium as gym
 import habit_envs
 import numpy as np
@@ -30,6 +31,7 @@ from helpers import (
     parsed,
     read_json,
     rows,
+    set_up,
     settings,
     start,
     train,
@@ -38,6 +40,7 @@ from test_false_claims import certified, trained
 
 import certify
 import dqn_baseline
+import pb_sac_discrete
 from benchmark import small_mdps
 from pb_certify.sim.playing import play
 
@@ -70,7 +73,7 @@ def test_a_scale_of_millions_is_learned(script, env, pay):
 def test_ordinary_scales_are_left_alone(script):
     folder = trained(script, "Side", env_kwargs={"pay": 1_000})
     assert "Normalize" not in load(folder / "policy.pt")["layers"]
-    assert load(folder / "checkpoint.pt")["run"]["reward_unit"] == 1
+    assert load(folder / "checkpoint.pt")["parts"]["agent"]["reward_scale"]["power_of_ten"] == 1
 
 
 @pytest.mark.slow
@@ -100,10 +103,12 @@ def test_an_environment_that_takes_short_seeds_gets_distinct_ones(run):
     assert run(*certified("OldSeeds"))["mean_return"] == 4
     seeds = habit_envs.OldSeeds.seeds
     assert len({seed for seed in seeds if seeds.count(seed) == 1}) >= 30 + 500 + 3 * 80 and max(seeds) < 2**31
-    env = gym.make("habit_envs:OldSeeds-v0")
-    dqn_baseline.check_seeding(env)
-    purposes = ("train",), ("cycle", 1), ("final", 1), ("certify",)
-    assert len({dqn_baseline.episode_seed(env, 1, *key, i) for key in purposes for i in range(50_000)}) == 200_000
+    _, env = set_up("pb_sac_discrete", env_id="habit_envs:OldSeeds-v0")
+    seeds.clear()
+    for key in ("train",), ("cycle", 1), ("final", 1):
+        for i in range(20_000):
+            pb_sac_discrete.reset(env, 1, *key, i)
+    assert len(set(seeds)) == 60_000
 
 
 @pytest.mark.slow
@@ -155,9 +160,8 @@ def test_a_registered_function_that_wraps_another_id_resumes(script):
 
 
 @pytest.mark.parametrize("loader", [certify, dqn_baseline])
-@pytest.mark.parametrize("handler", [Exception, SystemExit])
-def test_either_kind_of_handler_catches_a_policy_that_can_not_be_loaded(loader, handler):
-    with pytest.raises(handler, match="missing does not exist"):
+def test_a_policy_that_can_not_be_loaded_raises_a_value_error(loader):
+    with pytest.raises(ValueError, match="missing does not exist"):
         loader.load_policy("missing")
 
 
@@ -170,13 +174,13 @@ def test_cost_and_success_are_logged(script):
 @each(SCRIPTS)
 def test_the_policy_is_saved_though_the_environment_fails_after_training(script, monkeypatch):
     module = importlib.import_module(script)
-    end_training = module.Run.end_training
+    save_policy = module.Run.save_policy
 
-    def end_and_break(run):
-        end_training(run)
+    def break_and_save(run):
         monkeypatch.setattr(habit_envs.Side, "reset", lambda *_, **__: sys.exit())
+        save_policy(run)
 
-    monkeypatch.setattr(module.Run, "end_training", end_and_break)
+    monkeypatch.setattr(module.Run, "save_policy", break_and_save)
     assert (trained(script, "Side", code=int(script in PB_SAC)) / "policy.pt").exists()
 
 
@@ -210,8 +214,8 @@ def test_a_closed_pipe_ends_neither_training_nor_its_verdict():
 
 def test_no_file_that_we_write_is_locked(monkeypatch):
     """On an SMB share, the lock would block our own writes."""
-    locked = []
-    monkeypatch.setattr(fcntl, "flock", lambda file, how: locked.append(Path(file.name)))
+    locked, lock = [], filelock.FileLock
+    monkeypatch.setattr(filelock, "FileLock", lambda path, **how: locked.append(path) or lock(path, **how))
     trained("dqn_baseline", "Side")
     assert len(locked) == 1 and not locked[0].exists()
 
@@ -223,6 +227,44 @@ def test_the_flags_of_a_sweep_and_of_cleanrl_are_taken(script, monkeypatch):
     assert (args.track, args.cuda, args.shrink_rewards, args.capture_video, args.seed) == (True, False, False, True, 4)
     assert "cuda" in args.typed and parsed(script, "--track=maybe", monkeypatch) == 2
     assert (parsed(script, "--num-envs=3", monkeypatch) == 2) == (script != "ppo_baseline")
+
+
+@each(SCRIPTS)
+def test_help_is_in_groups_and_shows_the_defaults_of_the_default_command(script, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "300")
+    monkeypatch.setattr("shutil.get_terminal_size", lambda *_, **__: os.terminal_size((300, 50)))
+    assert parsed(script, "--help", monkeypatch) == 0
+    text, args = capsys.readouterr().out, vars(set_up(script)[0])
+    assert text.index("main options") < text.index("--total-timesteps") < text.index("learning options")
+    assert "seed of every random stream" in text and "--typed" not in text
+    shown = {
+        name.replace("-", "_"): value
+        for name, value in re.findall(r"│ --([\w-]+)(?:(?!│ --).)*?\(default: ([^ )]+)", text, re.DOTALL)
+        if name != "preset"
+    }
+    assert len(shown) > 25 and shown == {name: str(args[name]) for name in shown}
+
+
+def test_a_sweep_may_give_the_environments_arguments_as_python_writes_them():
+    folder = train("sac_baseline", Path("run"), total_timesteps=10, env_kwargs="{'end_chance': False}")
+    assert read_json(folder / "config.json")["env_kwargs"] == {"end_chance": False}
+
+
+def test_the_type_of_multi_discrete_actions_is_kept():
+    def env_fn():
+        env = gym.make("habit_envs:Dials-v0")
+        env.action_space = gym.spaces.MultiDiscrete([2, 3], np.int32, start=[0, 7])
+        return env
+
+    folder, info = train("ppo_baseline", Path("run"), env_fn, total_timesteps=10), {"action_mask": [1] * 5}
+    for loader in certify, importlib.import_module("ppo_baseline"):
+        assert loader.load_policy(folder)(np.float32([0.5]), info).dtype == np.int32
+
+
+def test_only_cuda_is_taken_unasked(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("mps"))
+    assert set_up("sac_baseline", env_id="Pendulum-v1")[0].device == "cpu"
+    assert set_up("sac_baseline", env_id="Pendulum-v1", device="meta", norm_obs=False)[0].device == "meta"
 
 
 def test_ppo_fills_cleanrls_panels():
@@ -237,13 +279,13 @@ def test_mujoco_leaves_no_log_in_the_users_folder():
 
 
 def test_a_repeated_sigterm_is_one_request_only_at_first(monkeypatch):
-    args, env, _, device = dqn_baseline.set_up(dqn_baseline.Args(env_id="habit_envs:Side-v0"), None)
-    run, left = dqn_baseline.Run(args, env, dqn_baseline.make_agent(args, env, device)), []
+    left = []
     monkeypatch.setattr(os, "_exit", left.append)
-    for now in 100, 101, 110:
-        monkeypatch.setattr(time, "monotonic", lambda now=now: now)
-        run.on_signal(signal.SIGTERM, None)
-        assert left == [143] * (now == 110)
+    with dqn_baseline.deferred_signals():
+        for now in 100, 101, 110:
+            monkeypatch.setattr(time, "monotonic", lambda now=now: now)
+            signal.raise_signal(signal.SIGTERM)
+            assert left == [143] * (now == 110)
 
 
 @pytest.mark.slow

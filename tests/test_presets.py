@@ -1,6 +1,5 @@
 """The presets, and the ingredients of the fast one."""
 
-import dataclasses
 import importlib
 import shutil
 
@@ -8,20 +7,20 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import PB_SAC, ROOT, call, column, each, load, read_json, settings, train, weights
+from helpers import PB_SAC, ROOT, call, column, each, load, read_json, set_up, settings, train, weights
 
 import pb_sac_continuous as pb
 import sac_baseline as sac
+from pb_certify.upgrade.settings import BEHAVED_BY
 
 BOX = ["pb_sac_continuous", "sac_baseline"]
 STORED = ROOT / "tests" / "fixtures" / "format1"
-CPU = torch.device("cpu")
 
 
 def settled(script, env_id, **given):
     module = importlib.import_module(script)
-    with module.env_factory(env_id, {})() as env:
-        return module.settled(module.Args(env_id=env_id, **given), env, False)
+    with module.make_by_id(env_id) as env:
+        return module.settled(module.Args(env_id=env_id, **given), env)
 
 
 @each(BOX)
@@ -41,26 +40,38 @@ def test_a_given_value_wins_even_where_it_equals_the_usual_one(script, monkeypat
     assert settled(script, "Walker2d-v5", eval_frequency=0).final_policy == "last"
 
     module, seen = importlib.import_module(script), []
-    monkeypatch.setattr(module, "main", lambda args: seen.append(module.set_up(args, None)[0]))
+    monkeypatch.setattr(module, "main", lambda args: seen.append(set_up(script, **vars(args))[0]))
     monkeypatch.setattr("sys.argv", ["script", "--env-id", "Walker2d-v5", "--hidden-size", "256"])
     with pytest.raises(SystemExit):
         module.cli()
     assert seen[0].hidden_size == 256 and seen[0].n_step > 1
 
 
-def test_the_released_defaults_are_still_numbers_before_they_are_settled():
-    args = pb.Args()
-    assert (args.tau, args.update_frequency, args.pb_trajectories // 10) == (0.005, 1, 1_000)
-    assert pb.make_agent(args, gym.make("Pendulum-v1"), CPU).log_alpha.exp().item() == pytest.approx(0.2)
+@each(BOX)
+def test_cleanrl_has_the_settings_of_cleanrls_sac(script):
+    theirs = dict(
+        total_timesteps=10**6, buffer_size=10**6, gamma=0.99, tau=0.005, batch_size=256, learning_starts=5_000,
+        policy_lr=3e-4, q_lr=1e-3, policy_frequency=2, target_network_frequency=1, autotune=True, alpha=1,
+        hidden_size=256, target_entropy_scale=1, update_frequency=1, gradient_steps=1,
+    )  # fmt: skip
+    assert vars(settled(script, "Hopper-v5", preset="cleanrl")).items() >= theirs.items()
+    assert settled(script, "Hopper-v5", preset="cleanrl", autotune=False).alpha == 0.2
+
+
+@each([*PB_SAC, "sac_baseline"])
+def test_gradient_steps_multiply_the_updates_of_the_critics_and_the_actor(script, tmp_path):
+    folder = train(script, tmp_path, total_timesteps=140, gradient_steps=3, policy_frequency=2, policy_updates=1)
+    agent = load(folder / "checkpoint.pt")["parts"]["agent"]
+    assert [agent[name]["state"][0]["step"] for name in ("critic_optimizer", "actor_optimizer")] == [60, 30]
 
 
 @each([*PB_SAC, "sac_baseline"])
 def test_cleanrl_gives_the_settings_that_the_release_chose(script):
     """The stored runs were given a few small sizes, and had all else from the release's defaults."""
-    config, module = read_json(STORED / script / "config.json"), importlib.import_module(script)
+    config = read_json(STORED / script / "config.json")
     args = vars(settled(script, config["env_id"], preset="cleanrl"))
-    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "onednn"}
-    released = {name: value for name, value in (module.RELEASED | config).items() if name in args.keys() - free}
+    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha"}
+    released = {name: value for name, value in (BEHAVED_BY[script] | config).items() if name in args.keys() - free}
     assert len(released) > 25 and args.items() >= released.items()
 
 
@@ -84,51 +95,60 @@ def test_a_stored_run_stays_as_it_began_where_auto_now_means_fast(tmp_path, monk
     assert {name for name in now if now[name] != began[name]} == {"total_timesteps", "resume"}
 
 
-def filled(episodes, size=100):
+def summed(episodes, count, size=100):
     """Observation t is t, and the step that leads to it pays t. An episode is its length, and whether it terminates."""
     env = gym.make("toy_envs:Constant-v0")
-    buffer, t, mask = sac.ReplayBuffer(size, env, CPU), 0, np.zeros(0, bool)
+    buffer, t, mask = (
+        sac.ReplayBuffer(sac.Args(buffer_size=size, n_step=3, gamma=0.5, device="cpu"), env),
+        0,
+        np.zeros(0, bool),
+    )
     for length, terminates in episodes:
         buffer.add(t, mask, first=True)
         for step in range(1, length + 1):
             buffer.add(t + step, mask, -(t + step), t + step, terminates and step == length)
         t += length + 1
-    return buffer
+    return buffer.sample(count, np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("size", [100, 9])
 def test_sums_stop_at_an_episodes_end_and_at_the_newest_row(size):
-    batch = filled([(4, True), (2, False), (3, False)], size).sample_sums(500, np.random.default_rng(0), 3, 0.5)
-    columns = batch.obs[:, 0], batch.action[:, 0], batch.reward, batch.next_obs[:, 0], batch.terminated, batch.discount
+    batch = summed([(4, True), (2, False), (3, False)], 500, size)
+    columns = batch.obs[:, 0], batch.action[:, 0], batch.reward, batch.next_obs[:, 0], batch.discount
     by_hand = {
-        (0, -1, 1 + 2 / 2 + 3 / 4, 3, False, 1 / 8),
-        (1, -2, 2 + 3 / 2 + 4 / 4, 4, True, 1 / 8),
-        (2, -3, 3 + 4 / 2, 4, True, 1 / 4),
-        (3, -4, 4, 4, True, 1 / 2),
-        (5, -6, 6 + 7 / 2, 7, False, 1 / 4),
-        (6, -7, 7, 7, False, 1 / 2),
-        (8, -9, 9 + 10 / 2 + 11 / 4, 11, False, 1 / 8),
-        (9, -10, 10 + 11 / 2, 11, False, 1 / 4),
-        (10, -11, 11, 11, False, 1 / 2),
+        (0, -1, 1 + 2 / 2 + 3 / 4, 3, 1 / 8),
+        (1, -2, 2 + 3 / 2 + 4 / 4, 4, 0),
+        (2, -3, 3 + 4 / 2, 4, 0),
+        (3, -4, 4, 4, 0),
+        (5, -6, 6 + 7 / 2, 7, 1 / 4),
+        (6, -7, 7, 7, 1 / 2),
+        (8, -9, 9 + 10 / 2 + 11 / 4, 11, 1 / 8),
+        (9, -10, 10 + 11 / 2, 11, 1 / 4),
+        (10, -11, 11, 11, 1 / 2),
     }
     assert set(zip(*(x.tolist() for x in columns), strict=True)) == {row for row in by_hand if row[0] >= 12 - size}
 
 
 def test_the_target_discounts_by_the_steps_that_were_summed():
-    args = dataclasses.replace(settled("sac_baseline", "toy_envs:Constant-v0"), backup_entropy=False)
-    agent = sac.make_agent(args, gym.make("toy_envs:Constant-v0"), CPU)
-    agent.critics, agent.targets = (lambda obs, action, q=q: torch.full((1, len(obs)), q) for q in (0.0, 8.0))
-    batch = filled([(2, False)]).sample_sums(50, np.random.default_rng(0), 3, 0.5)
+    agent = sac.SAC(*set_up("sac_baseline", env_id="toy_envs:Constant-v0", backup_entropy=False))
+    agent.critics.forward, agent.targets.forward = (
+        lambda obs, a, q=q: torch.full((1, len(obs)), q) for q in (0.0, 8.0)
+    )
+    batch = summed([(2, False)], 50)
     targets = torch.where(batch.obs[:, 0] == 0, 1 + 2 / 2 + 8 / 4, 2 + 8 / 2)
     assert agent.critic_loss(batch).item() == pytest.approx(targets.square().mean().item())
 
 
 def test_the_unit_of_rewards_is_the_deviation_of_the_running_return():
-    spread = sac.ReturnSpread()
-    assert spread.update(0, 0.5, False) == 1
-    units = [spread.update(reward, 0.5, more) for reward, more in [(4, True), (-8, False), (2, True), (1, True)]]
-    assert units[-1] == pytest.approx(np.std([0, 4, 4 / 2 - 8, 2, 2 / 2 + 1]))
-    assert sac.ReturnSpread().update(1e6, 0.5, False) == 1e5
+    def unit_after(*steps):
+        scale = sac.RewardScale(sac.Args(norm_rewards=True, gamma=0.5))
+        for reward, done in steps:
+            scale.update(reward, done)
+        return scale.unit()
+
+    assert unit_after((0, True)) == 1 and unit_after((1e6, True)) == 1e5
+    steps = (0, True), (4, False), (-8, True), (2, False), (1, False)
+    assert unit_after(*steps) == pytest.approx(np.std([0, 4, 4 / 2 - 8, 2, 2 / 2 + 1]))
 
 
 @pytest.mark.slow
@@ -143,13 +163,11 @@ def test_normalised_rewards_make_learning_blind_to_their_scale_and_logs_stay_raw
 
 
 def test_training_acts_with_the_current_weights_and_statistics_and_a_frozen_copy_with_its_own():
-    args = settled("sac_baseline", "Pendulum-v1", preset="fast", norm_obs=True)
-    policy, obs = sac.make_agent(args, gym.make("Pendulum-v1"), CPU).policy, np.float32([1, -2, 300])
-    before, copy = policy.quick_outputs(obs), sac.frozen(policy)
+    policy = sac.make_policy(*set_up("sac_baseline", env_id="Pendulum-v1", preset="fast"))
+    obs, copy = np.float32([1, -2, 300]), sac.frozen(policy)
+    before = policy.outputs(obs)
     policy.net[0].update(torch.randn(50, 3) + 2)
-    sac.descend(policy.net(torch.ones(3)).sum(), sac.Adam(policy.net.parameters(), 0.1))
-    np.testing.assert_allclose(policy.quick_outputs(obs), policy.outputs(obs), rtol=1e-4)
-    assert not np.allclose(policy.quick_outputs(obs), before) and np.array_equal(copy.quick_outputs(obs), before)
+    assert not np.allclose(policy.outputs(obs), before) and np.array_equal(copy.outputs(obs), before)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Real processes are stopped and killed, then resumed, and compared with a run that never stopped."""
 
 import os
+import random
 import shlex
 import shutil
 import signal
@@ -76,6 +77,28 @@ def test_an_exploring_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp
     assert_resumes_exactly(script, tmp_path / "run", pb_explore=0.5)
 
 
+@pytest.mark.slow
+@each(OFF_POLICY)
+def test_ten_kills_at_random_moments_change_nothing(script, tmp_path):
+    """A kill may fall in an update, a cycle, a test or a checkpoint."""
+    changes = dict(total_timesteps=2_500, eval_frequency=200, eval_episodes=2, final_policy="best", buffer_size=300)
+    whole, folder, kills = train(script, tmp_path / "whole", **changes), tmp_path / "run", 0
+    log, rng = folder / "metrics.jsonl", random.Random()
+    words = flags(**settings(script, run_dir=folder, **changes))
+    for share in sorted(rng.uniform(0.02, 0.9) for _ in range(10)):
+        process, size = Forked(script, *words), share * (whole / "metrics.jsonl").stat().st_size
+        assert any("from step" in line for line in process.stdout)
+        while process.poll() is None and log.stat().st_size < size:
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, 0.01))
+        process.kill()
+        process.communicate(60)
+        words, kills = ["--resume", folder], kills + (process.returncode == -9)
+    assert call(script, resume=str(folder)) == 0 and kills >= 9 and torch.equal(weights(folder), weights(whole))
+    assert [row | {"charts/SPS": 0} for row in rows(folder)] == [row | {"charts/SPS": 0} for row in rows(whole)]
+    assert script not in PB_SAC or certificates(folder) == certificates(whole)
+
+
 def wait_for(condition):
     deadline = time.time() + 120
     while not condition():
@@ -90,14 +113,15 @@ def test_a_cycle_under_way_is_finished_once_and_no_worker_stays(script, name, co
     folder = tmp_path / "run"
     process = launch(script, folder, {"STALL": str(tmp_path / "stalled")}, pb_workers=1)
     wait_for((tmp_path / "stalled").exists)
-    assert any("waiting for the episodes of cycle 1" in line for line in process.stdout)
     workers = psutil.Process(process.pid).children()
     assert call(script, resume=str(folder)) == 2 and "another process is writing" in capsys.readouterr().err
     (os.killpg if name == "SIGTERM" else os.kill)(process.pid, getattr(signal, name))  # Slurm signals the whole job
     finish(process, code)
     wait_for(lambda: not any(worker.is_running() and worker.status() != "zombie" for worker in workers))
-    pending = load(folder / "checkpoint.pt")["parts"]["pac_bayes"]["pending"]
-    assert len(workers) == 1 and [cycle["cycle"] for cycle in pending] == ([1, 2] if name == "SIGTERM" else [1])
+    saved = load(folder / "checkpoint.pt")
+    assert (
+        workers and saved["parts"]["pac_bayes"]["cycles"] == 0 and (saved["run"]["step"] >= 150) == (name == "SIGTERM")
+    )
     assert_resumes_exactly(script, folder)
 
 
@@ -118,7 +142,9 @@ def test_ppo_goes_on_from_its_last_update(name, code, step, tmp_path):
     assert load(tmp_path / "checkpoint.pt")["run"]["step"] == step
     assert call("ppo_baseline", resume=str(tmp_path)) == 0
     assert [row["global_step"] for row in rows(tmp_path) if "losses/entropy" in row] == [100, 200, 300, 400, 500]
-    assert load(tmp_path / "checkpoint.pt")["parts"]["optimizer"][0] == 5 * 10 * 2  # updates, epochs, minibatches
+    assert (
+        load(tmp_path / "checkpoint.pt")["parts"]["agent"]["optimizer"]["state"][0]["step"] == 5 * 10 * 2
+    )  # updates, epochs, minibatches
 
 
 @pytest.mark.slow
@@ -140,11 +166,16 @@ def test_a_second_signal_leaves_at_once(tmp_path):
 @each(SCRIPTS)
 def test_a_finished_run_can_be_made_longer_and_goes_on_learning(script, tmp_path):
     before = weights(train(script, tmp_path, anneal_lr=True, pb_lambda=0))
-    critic = "critic" if script == "ppo_baseline" else "q" if script == "dqn_baseline" else "critics"
-    old = load(tmp_path / "checkpoint.pt")["parts"][critic]
+    critic = "policy" if script == "dqn_baseline" else "critic"
+    old = load(tmp_path / "checkpoint.pt")["parts"]["agent"]["state_dict"]
     assert call(script, resume=str(tmp_path), total_timesteps=600) == 0
-    new = load(tmp_path / "checkpoint.pt")["parts"][critic]
-    assert not torch.equal(weights(tmp_path), before) and not any(torch.equal(old[name], new[name]) for name in old)
+    new = load(tmp_path / "checkpoint.pt")["parts"]["agent"]["state_dict"]
+    names = [name for name in old if name.startswith(critic)]
+    assert (
+        names
+        and not torch.equal(weights(tmp_path), before)
+        and not any(torch.equal(old[name], new[name]) for name in names)
+    )
     assert read_json(tmp_path / "config.json")["total_timesteps"] == 600
 
 
@@ -175,7 +206,7 @@ def test_a_bad_resume_exits_2_and_leaves_the_folder_untouched(script, tmp_path, 
         (lambda path: torch.save(torch.nn.Linear(1, 1), path), {}, "not written by these scripts"),
         (lambda path: shutil.copy(path.with_name("policy.pt"), path), {}, "is not a checkpoint"),
         (rewrite(script="other"), {}, "is a run of other.py"),
-        (rewrite(format=2), {}, "use a newer release"),
+        (rewrite(format=3), {}, "use a newer release"),
         (rewrite(parts={}), {}, "does not fit"),
         (rewrite(), dict(gamma=0.5), "--gamma is 0.99 in this run"),
         (rewrite(), dict(total_timesteps=50), "can't be made shorter"),

@@ -1,5 +1,7 @@
 """ICU-Sepsis: exact values, the cycle's table sampler, and learning."""
 
+import functools
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ import pb_sac_discrete as pb
 from benchmark import sepsis_value
 from benchmark.sepsis_value import ENV_ID, saved_probabilities, true_value
 
-make_env = pb.env_factory(ENV_ID, {})
+make_env = functools.partial(pb.make_by_id, ENV_ID)
 
 
 def test_exact_values_match_the_published_ones():
@@ -23,17 +25,17 @@ def test_exact_values_match_the_published_ones():
 @pytest.mark.parametrize(("mask", "std", "horizon"), [(True, 1.0, 75), (False, None, 6)])
 def test_the_table_sampler_and_step_give_the_same_returns_and_lengths(mask, std, horizon):
     env = make_env()
-    policy = pb.DiscretePolicy(pb.Table(env), env.observation_space, env.action_space, mask)
+    policy = pb.make_policy(pb.Args(action_mask=mask, device="cpu"), env)
     # It prefers to stay in its state, so that an action that was drawn anew at each visit would shorten episodes.
     policy.net.weight.data[:] = torch.from_numpy(np.einsum("sas->sa", env.unwrapped.dynamics["tx_mat"]))
-    theta = pb.as_vector(policy.net)
+    theta = policy.net.weight.detach().flatten()
     options = dict(
         policy=policy, key=(0,), horizon=horizon, posterior=(theta, torch.full_like(theta, std)) if std else ()
     )
     samples = pb.sample_sepsis(env, range(60_000), **options), pb.play_episodes(env, range(8_000), **options)
     cells = [
         2 * np.minimum(lengths, 30) + pb.discounted_returns(rewards, lengths, 1).astype(int)
-        for rewards, lengths in samples
+        for rewards, lengths, _ in samples
     ]
     table = np.array([np.bincount(cell, minlength=62) for cell in cells])
     assert scipy.stats.chi2_contingency(table[:, table.sum(0) > 0]).pvalue > 0.001
@@ -46,7 +48,7 @@ def test_the_sampler_keeps_an_episodes_action_for_a_state_as_step_does():
     env = make_env()
     tables = env.unwrapped.dynamics
     tables["d_0"][:], tables["tx_mat"][0] = np.eye(716)[0], np.eye(716)[[0] + [714] * 24]
-    policy = pb.DiscretePolicy(pb.Table(env), env.observation_space, env.action_space, False)
+    policy = pb.make_policy(pb.Args(action_mask=False, device="cpu"), env)
     options = dict(policy=policy, key=(0,), horizon=9, posterior=(torch.zeros(716 * 25), torch.ones(716 * 25)))
     for sampler in pb.sample_sepsis, pb.play_episodes:
         assert set(sampler(env, range(500), **options)[1]) == {1, 9}

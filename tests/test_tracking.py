@@ -59,8 +59,6 @@ def test_wandb_gets_the_config_every_row_and_the_policy(script, tmp_path):
         summary = as_dict(item for record in records("summary") for item in record.update)
         certificate = read_json(tmp_path / "run" / "certificate.json")
         assert all(summary[f"final/{name}"] == certificate[name] for name in ("lower_bound", "statement"))
-        steps = [row["global_step"] for row in history]
-        assert steps != sorted(steps) and summary["global_step"] > 150  # a late row came, and the summary was put back
 
 
 @pytest.mark.slow

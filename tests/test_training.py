@@ -1,6 +1,5 @@
 """What every training script must get right: learning, seeds, spaces, time limits and the run folder."""
 
-import importlib
 import re
 
 import gymnasium as gym
@@ -8,10 +7,25 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from helpers import DISCRETE, PB_SAC, SCRIPTS, TOY, call, column, each, load, read_json, rows, settings, train, weights
+from helpers import (
+    DISCRETE,
+    PB_SAC,
+    SCRIPTS,
+    TOY,
+    call,
+    column,
+    each,
+    load,
+    read_json,
+    resumed_run,
+    rows,
+    set_up,
+    settings,
+    train,
+    weights,
+)
 from toy_envs import Constant, Reach
 
-import pb_sac_continuous as pb
 import sac_baseline as sac
 
 FAST = dict(policy_lr=0.01, q_lr=0.01, learning_rate=0.01, gamma=0.5, pb_update_freq=1_000)
@@ -67,17 +81,15 @@ def test_a_seed_gives_the_same_run_twice_and_another_seed_another(script, tmp_pa
 @pytest.mark.slow
 @each(SCRIPTS)
 @pytest.mark.parametrize(("terminate", "value"), [(False, 2), (True, 1)], ids=["time limit", "termination"])
-def test_only_termination_stops_the_bootstrap(script, terminate, value, tmp_path, monkeypatch):
+def test_only_termination_stops_the_bootstrap(script, terminate, value, tmp_path):
     """Episodes of two steps that pay 1 each, with gamma 1/2."""
-    module, seen = importlib.import_module(script), []
-    monkeypatch.setattr(module.Run, "end_training", lambda run: seen.append(run.agent) or run.checkpoint())
     kwargs = dict(discrete=TOY[script] == "Pick", terminate=terminate)
     changes = FAST | dict(
         tau=0.5, alpha=0.0, autotune=False, norm_reward=False, q_init=0.0, total_timesteps=1_000, anneal_lr=False
     )
     train(script, tmp_path, env_id="toy_envs:Constant-v0", env_kwargs=kwargs, max_episode_steps=2, **changes)
     if script == "ppo_baseline":
-        learned = seen[0].critic(torch.zeros(1)).item()
+        learned = resumed_run(script, tmp_path).agent.critic(torch.zeros(1)).item()
     else:
         learned = column(tmp_path, "losses/q_values" if script == "dqn_baseline" else "losses/qf1_values")[-1]
     assert learned == pytest.approx(value, abs=0.1)
@@ -108,8 +120,7 @@ def test_tuple_and_dict_observations_are_flattened(script, tmp_path):
 
 @pytest.mark.slow
 def test_a_reused_float64_observation_is_stored_as_a_copy(tmp_path):
-    buffer = sac.ReplayBuffer(1_000, Reach(), torch.device("cpu"))
-    buffer.load(train("sac_baseline", tmp_path) / "replay", load(tmp_path / "checkpoint.pt")["replay"])
+    buffer = resumed_run("sac_baseline", train("sac_baseline", tmp_path)).buffer
     batch = buffer.sample(500, np.random.default_rng(0))
     torch.testing.assert_close(batch.reward, (1 - (batch.action - batch.obs).abs().mean(1) * 2 / 3).clamp(min=0))
 
@@ -143,10 +154,10 @@ def test_the_default_run_folder_has_a_safe_name_and_versioned_files(script, tmp_
     assert call(script, **settings(script, exp_name="../my run")) == 0
     (folder,) = (tmp_path / "runs").iterdir()
     assert folder.name.startswith(f"toy_envs_{TOY[script]}-v0__.._my_run__1__")
-    expected = {"config.json", "metrics.jsonl", "policy.pt", "checkpoint.pt"}
+    expected = {"config.json", "metrics.jsonl", "policy.pt", "checkpoint.pt", "script.py"}
     expected |= {"posterior.pt", "certificates.jsonl", "certificate.json"} if script in PB_SAC else set()
     assert {path.name for path in folder.iterdir()} - {"replay"} == expected
-    assert all(load(path)["format"] == 1 for path in folder.rglob("*.pt"))
+    assert all(load(path)["format"] == 1 + (path.name == "checkpoint.pt") for path in folder.rglob("*.pt"))
     assert all(read_json(path)["format"] == 1 for path in folder.glob("*.json"))
     assert "torch" in read_json(folder / "config.json")["versions"]
 
@@ -164,7 +175,7 @@ def test_a_given_value_wins_over_the_environments_defaults(tmp_path):
 @pytest.mark.parametrize(("cores", "threads", "workers"), [(1, 1, 0), (2, 1, 2), (64, 4, 8)])
 def test_threads_and_workers_follow_the_cores_allowed(cores, threads, workers, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: set(range(cores)), raising=False)
-    args = pb.set_up(pb.Args(env_id="Pendulum-v1"), None)[0]
+    args = set_up("pb_sac_continuous", env_id="Pendulum-v1")[0]
     torch.set_num_threads(1)
     assert (args.threads, args.pb_workers) == (threads, workers)
 

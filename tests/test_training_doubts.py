@@ -6,8 +6,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from helpers import PB_SAC, call, each, read_json, rows, train
+from helpers import PB_SAC, call, each, read_json, rows, settings, train
 
+import certify
 from pb_sac_discrete import seed_for
 
 VERDICT = dict(return_min=0, threshold=0.5)
@@ -179,6 +180,54 @@ def test_a_policy_may_play_forbidden_actions_only_if_the_user_says_so(world, pre
     assert "--no-action-mask" in capsys.readouterr().err
     final = run("pb_sac_discrete", world, 0, preset=preset, action_mask=False, **VERDICT)
     assert final["verdict"] == "PASS" and "actions that the environment forbids" in final["statement"]
+
+
+@each(PB_SAC)
+def test_a_flag_may_take_a_doubt_on_when_the_run_goes_on(script):
+    assert_withheld(run(script, Unseeded, 3, return_min=0), "--assume-independent")
+    assert call(script, made(Unseeded, script), resume="run", total_timesteps=36, assume_independent=True) == 0
+    assert "episodes are independent" in read_json(Path("run/certificate.json"))["statement"]
+
+
+@each(PB_SAC)
+def test_an_episode_that_comes_out_otherwise_when_it_is_played_again_withholds_the_bound(script):
+    played = set()
+
+    class Remembers(World):
+        def outcome(self):
+            again = self.np_random_seed in played
+            played.update({self.np_random_seed} & {seed_for(1, "final", 1, 0)})
+            return 1.0 + again
+
+    assert_withheld(run(script, Remembers, 3, **VERDICT), "another episode")
+
+
+RETURNS = {
+    "spread": (37 * np.arange(220) % 101) / 100,
+    "two values": 1.0 * (np.arange(220) % 4 > 0),
+    "negative": -3.0 - np.arange(220) % 3,
+    "a cliff": np.where(np.arange(220) == 99, -50.0, 1.0),
+}
+
+
+@each(PB_SAC)
+@pytest.mark.parametrize("returns", RETURNS)
+@pytest.mark.parametrize(
+    "terms",
+    [{}, dict(return_min=0, threshold=0.45), dict(reward_min=-5, threshold=-6), dict(clip_below=0.1, threshold=0.6)],
+    ids=str,
+)
+def test_the_scripts_and_the_package_give_the_same_episodes_the_same_bound_and_verdict(script, returns, terms):
+    keys = ("final", 1), ("certify",)
+    world = paying({seed_for(1, *key, i): value for key in keys for i, value in enumerate(RETURNS[returns])})
+    gym.registry.pop("Same-v0", None)
+    gym.register("Same-v0", lambda: world(script), max_episode_steps=3)
+    small = dict(env_id="Same-v0", run_dir="run", total_timesteps=3, cert_episodes=200)
+    code, ours = call(script, **settings(script, **small, **terms)), read_json(Path("run/certificate.json"))
+    assert certify.main(certify.Args("policy", "run", episodes=200, workers=0, seed=1, out="it.json", **terms)) == code
+    theirs = read_json(Path("it.json"))
+    for name in "lower_bound", "verdict", "floor", "floor_source", "mean_return", "quantile":
+        assert ours[name] == pytest.approx(theirs[name]), name
 
 
 @each(PB_SAC)

@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from helpers import set_up
 from torch import distributions
 from toy_envs import Constant, Pick, Reach
 
@@ -13,21 +14,21 @@ import dqn_baseline as dqn
 import ppo_baseline as ppo
 import sac_baseline as sac
 
-CPU = torch.device("cpu")
+
+def sac_agent(env, **changes):
+    plain = dict(hidden_size=16, preset="paper", action_mask=True, target_entropy_scale=1.0, norm_obs=False)
+    return sac.SAC(*set_up("sac_baseline", lambda: env, **plain | changes))
 
 
-def sac_agent(env, device=CPU, **changes):
-    args = sac.Args(**sac.DEFAULTS["all"] | dict(hidden_size=16, target_entropy_scale=1.0) | changes)
-    if sac.kind_of(env) == "box":
-        return sac.SAC(args, sac.GaussianActor(env, args, device), sac.ContinuousCritics(env, args))
-    return sac.SAC(args, sac.CategoricalActor(env, args, device), sac.DiscreteCritics(env, args))
+def replay_buffer(size, env, device="cpu"):
+    return sac.ReplayBuffer(sac.Args(buffer_size=size, n_step=1, gamma=0.5, device=device), env)
 
 
 def table_batch():
     """Two transitions from state 0 to state 1, where action 0 is masked; the second one terminates."""
     states, mask = torch.tensor([0, 0]), torch.tensor([[False, True, True, True]] * 2)
     return sac.Batch(
-        states, mask, torch.tensor([1, 2]), torch.tensor([1.0, 2]), torch.tensor([False, True]), states + 1, mask
+        states, mask, torch.tensor([1, 2]), torch.tensor([1.0, 2]), torch.tensor([0.5, 0]), states + 1, mask, None
     )
 
 
@@ -36,7 +37,7 @@ Q = torch.tensor([[50.0, 1, 2, 3], [90, 4, 5, 9], [0, 0, 0, 0], [0, 0, 0, 0]])
 
 def test_discrete_sac_losses_match_a_hand_computation():
     agent = sac_agent(Pick(), gamma=0.5, alpha=0.2, target_entropy_scale=0.5)
-    agent.critics.net.weight.data[:] = agent.targets.net.weight.data[:] = Q
+    agent.critics[0].weight.data[:] = agent.targets[0].weight.data[:] = Q
     target = 1 + 0.5 * ((4 + 5 + 9) / 3 + 0.2 * math.log(3))
     assert agent.critic_loss(table_batch()).item() == pytest.approx(((1 - target) ** 2 + (2 - 2) ** 2) / 2)
     alpha_loss = -0.2 * (-math.log(3) + 0.5 * math.log(3))
@@ -45,17 +46,16 @@ def test_discrete_sac_losses_match_a_hand_computation():
 
 @pytest.mark.parametrize(("double_q", "next_value"), [(False, 9), (True, 4)])
 def test_dqn_loss_matches_a_hand_computation(double_q, next_value):
-    args = dqn.Args(**dqn.DEFAULTS["all"] | dict(gamma=0.5, learning_rate=0.1, double_q=double_q))
-    agent = dqn.DQN(args, Pick(), CPU)
-    agent.q.weight.data[:] = agent.target.weight.data[:] = Q
-    agent.q.weight.data[1, 1] = 20
+    agent = dqn.DQN(*set_up("dqn_baseline", Pick, double_q=double_q))
+    agent.policy.net.weight.data[:] = agent.target.weight.data[:] = Q
+    agent.policy.net.weight.data[1, 1] = 20
     assert agent.td_loss(table_batch()).item() == pytest.approx((0.5 * next_value) ** 2 / 2)
 
 
 def test_continuous_sac_losses_match_a_computation_row_by_row():
     agent = sac_agent(Reach(), gamma=0.5, autotune=False)
     obs, action, reward, following = torch.randn(3, 2), torch.rand(3, 2), torch.randn(3), torch.randn(3, 2)
-    batch = sac.Batch(obs, None, action, reward, torch.tensor([False, True, False]), following, None)
+    batch = sac.Batch(obs, None, action, reward, torch.tensor([0.5, 0, 0.5]), following, None, None)
     agent.policy.sample = lambda outputs: (outputs[:, :2].tanh(), outputs[:, 2])
 
     def q(s, a):
@@ -98,7 +98,7 @@ def test_log_probabilities_are_right_even_where_tanh_saturates(mean):
 @pytest.mark.slow
 def test_acting_draws_from_the_distribution_that_is_trained():
     actor, rng, obs = sac_agent(Reach()).policy, np.random.default_rng(0), np.float32([0.5, -0.5])
-    acted = np.array([actor.explore(obs, actor.mask, rng, uniform=False) for _ in range(4_000)])
+    acted = np.array([actor.explore(obs, None, rng, uniform=False) for _ in range(4_000)])
     trained = actor.sample(actor.net(torch.tensor(obs).expand(40_000, 2)))[0].detach().numpy()
     np.testing.assert_allclose([acted.mean(0), acted.std(0)], [trained.mean(0), trained.std(0)], atol=0.025)
 
@@ -113,7 +113,7 @@ def test_actions_fill_a_lopsided_box_and_never_leave_it():
 
 def test_a_masked_action_has_probability_zero_and_one_allowed_action_meets_the_entropy_target():
     agent, mask = sac_agent(Pick()), torch.tensor([[False, False, True, False]])
-    agent.policy.net.weight.data[:] = agent.critics.net.weight.data[:] = Q
+    agent.policy.net.weight.data[:] = agent.critics[0].weight.data[:] = Q
     q, log_prob = agent.policy.evaluate(agent.critics, torch.tensor([0]), mask)
     assert (q.item(), log_prob.item(), agent.policy.reference_entropy(mask).item()) == (2, 0, 0)
     rng = np.random.default_rng(0)
@@ -123,31 +123,20 @@ def test_a_masked_action_has_probability_zero_and_one_allowed_action_meets_the_e
 @pytest.mark.parametrize("masks_vary", [False, True])
 def test_evaluating_each_state_once_changes_nothing(masks_vary):
     agent, states = sac_agent(Pick()), torch.tensor([3, 0, 3, 3, 1, 0])
-    agent.policy.net.weight.data.normal_(), agent.critics.net.weight.data.normal_()
+    agent.policy.net.weight.data.normal_(), agent.critics[0].weight.data.normal_()
     mask = ~torch.eye(4, dtype=torch.bool)[torch.arange(6) % 4 if masks_vary else states]
     alone = [agent.policy.evaluate(agent.critics, states[[i]], mask[[i]]) for i in range(6)]
     torch.testing.assert_close(torch.stack(agent.policy.evaluate(agent.critics, states, mask)).T, torch.tensor(alone))
 
 
-@pytest.mark.slow
-def test_adam_takes_the_steps_of_torch_optim():
-    ours, theirs = (torch.nn.Parameter(torch.arange(12.0).view(3, 4)) for _ in range(2))
-    optimizer, reference = sac.Adam([ours], 0.1), torch.optim.Adam([theirs], 0.1)
-    for _ in range(5):
-        theirs.grad = torch.randn(4, 3).T
-        optimizer.step([theirs.grad]), reference.step()
-    torch.testing.assert_close(ours, theirs)
-
-
 @pytest.mark.parametrize("env", [Reach(), Pick(table=False)])
 def test_the_losses_stay_on_the_device_and_read_nothing_back(env):
-    device = torch.device("meta")  # has no data, so a read-back raises, and so does a stray CPU tensor
-    agent, buffer = sac_agent(env, device), sac.ReplayBuffer(10, env, device)
+    agent, buffer = sac_agent(env, device="meta"), replay_buffer(10, env, "meta")  # no data: a read-back raises
     for i in range(3):
         buffer.add(*agent.policy.observe(*env.reset(seed=0)), first=i == 0)
-    batch = buffer.sample(4, agent.rng)
+    batch = buffer.sample(4, np.random.default_rng(0))
     loss = agent.critic_loss(batch) + agent.actor_loss(batch)
-    assert {gradient.device for gradient in torch.autograd.grad(loss, agent.actor_optimizer.weights)} == {device}
+    assert {gradient.device.type for gradient in torch.autograd.grad(loss, list(agent.policy.parameters()))} == {"meta"}
 
 
 def test_gae_bootstraps_at_a_time_limit_and_stops_at_every_episode_end():
@@ -171,27 +160,27 @@ def filled(buffer, episodes):
     """Episodes of three steps, whose observations count up from 10 times the episode's number."""
     for episode in episodes:
         for t in range(4):
-            buffer.add([10 * episode + t], [], [t], reward=10 * episode + t, done=t == 3, first=t == 0)
+            buffer.add([10 * episode + t], [], [t], reward=10 * episode + t, end=t == 3, first=t == 0)
     return buffer
 
 
 @pytest.mark.parametrize("size", [2, 9, 10, 100])
 def test_no_transition_joins_two_episodes_when_the_buffer_wraps(size):
-    batch = filled(sac.ReplayBuffer(size, Constant(), CPU), range(6)).sample(2_000, np.random.default_rng(0))
+    batch = filled(replay_buffer(size, Constant()), range(6)).sample(2_000, np.random.default_rng(0))
     assert torch.equal(batch.next_obs, batch.obs + 1) and torch.equal(batch.reward, batch.next_obs[:, 0])
-    assert torch.equal(batch.terminated, batch.reward % 10 == 3)
+    assert torch.equal(batch.discount == 0, batch.reward % 10 == 3)
     kept = [10 * episode + t for episode in range(6) for t in range(4)][-size:]
     assert set(batch.reward.tolist()) == {value for value in kept[1:] if value % 10}
 
 
 def test_the_buffer_is_saved_in_pieces_and_loads_whole(tmp_path):
-    buffer, copy = (sac.ReplayBuffer(18, Constant(), CPU) for _ in range(2))
+    buffer, copy = (replay_buffer(18, Constant()) for _ in range(2))
     for episodes in range(2), range(2, 5), range(5, 6), range(6, 20), range(20, 21):
-        files = filled(buffer, episodes).save(tmp_path)
-        copy.load(tmp_path, list(files))
+        columns = filled(buffer, episodes).save(tmp_path)
+        sac.restored(copy, sac.state_of(buffer)).load(tmp_path, columns)
         assert copy.written == buffer.written and (copy.rows == buffer.rows).all()
-    assert files[-1] == (80, 84)  # only the new rows were written
+    assert buffer.files[-1] == (80, 84)  # only the new rows were written
 
 
 def test_humanoids_full_buffer_takes_under_1_6_gb():
-    assert sac.ReplayBuffer(1, gym.make("Humanoid-v5"), CPU).rows.itemsize * 1_000_000 < 1.6e9
+    assert replay_buffer(1, gym.make("Humanoid-v5")).rows.itemsize * 1_000_000 < 1.6e9

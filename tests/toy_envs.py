@@ -20,7 +20,7 @@ TRIAL_SEEDS = {
 
 
 def in_worker():
-    return any("serve(pipe" in word for word in sys.orig_argv)
+    return any("serve(pipe" in word or "loky" in word for word in sys.orig_argv)
 
 
 class Reach(gym.Env):

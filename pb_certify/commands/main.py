@@ -21,7 +21,7 @@ MAKERS = {
     "returns": ("commands.returns", "certify_returns"),
     "logs": ("commands.logs", "certify_logs"),
 }
-OWN_COMMANDS = ("signoff", "export", "verify")  # modules with a `cli(words)` that returns the exit code
+OWN_COMMANDS = ("signoff", "export", "verify", "upgrade")  # modules whose `cli(words)` returns the exit code
 
 
 @exit_codes()

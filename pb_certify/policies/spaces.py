@@ -46,7 +46,9 @@ def build_space(description: dict[str, Any]) -> gym.Space:
         low, high = (np.array(description[side], description["dtype"]) for side in ("low", "high"))
         return gym.spaces.Box(low, high, dtype=description["dtype"])
     if description["type"] == "MultiDiscrete":
-        return gym.spaces.MultiDiscrete(description["nvec"], start=description["start"])
+        return gym.spaces.MultiDiscrete(
+            description["nvec"], description.get("dtype", "int64"), start=description["start"]
+        )
     if description["type"] == "MultiBinary":
         return gym.spaces.MultiBinary(description["shape"])
     if description["type"] == "Tuple":

@@ -1,0 +1,1 @@
+"""Bringing the checkpoints of earlier releases up to date."""

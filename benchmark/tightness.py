@@ -22,7 +22,7 @@ import tyro
 import pb_sac_continuous
 import pb_sac_discrete as pb_sac
 from pb_certify.commands.exits import exit_codes
-from pb_certify.errors import refuse
+from pb_certify.errors import RunError, refuse
 from pb_certify.policies.saved import read_torch
 from pb_certify.sim.environments import env_factory
 

@@ -1674,8 +1674,10 @@ class Run:
         if self.finished():
             self.log_episodes()
         learned = [weight for weight in self.agent.parameters() if weight.requires_grad]
+        optimizers = [each for each in vars(self.agent).values() if isinstance(each, torch.optim.Adam)]
+        learned += [state["exp_avg_sq"] for each in optimizers for state in each.state.values()]
         if not all(math.isfinite(mean_of(value)) for value in [*learned, *self.agent.losses.values()]):
-            raise RunError("training has diverged: a loss or a weight is NaN or infinite")
+            raise RunError("training has diverged: a loss, a gradient or a weight is NaN or infinite")
         logs = [self.dir / name for name in LOGS if (self.dir / name).exists()]
         for path in logs:  # a checkpoint must not be ahead of its rows after a power cut
             with path.open("rb") as file:

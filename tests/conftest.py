@@ -18,10 +18,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def sooner(request, monkeypatch):
-    """A process that a test starts with `start` has neither of these."""
-    import forked  # after the variables above are set
-    from helpers import fit_on_few_states
+    """A process that a test starts with `start` does not have this."""
+    from helpers import fit_on_few_states  # after the variables above are set
 
-    monkeypatch.setattr("subprocess.Popen", forked.Popen)
     if not request.node.get_closest_marker("full_fit"):
         fit_on_few_states(monkeypatch.setattr)

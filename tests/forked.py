@@ -3,7 +3,6 @@
 import importlib
 import multiprocessing
 import os
-import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
@@ -61,28 +60,3 @@ class Forked(Process):
         output = ThreadPoolExecutor(1).submit(self.stdout.read).result(timeout)
         self.wait(timeout)
         return output, None
-
-
-def boot(command, pipe):
-    sys.orig_argv, sys.argv = command, ["-c", str(pipe.fileno())]
-    exec(command[3], {})
-
-
-class Worker(Process):
-    def __init__(self, command, stdin, pass_fds, env):
-        reading, writing = os.pipe()
-        with Connection(os.dup(*pass_fds)) as pipe:
-            super().__init__({0: reading, 1: 1, 2: 2}, env, boot, command, pipe)
-        os.close(reading)
-        self.stdin = os.fdopen(writing, "wb")
-
-    def communicate(self):
-        self.stdin.close()
-        self.wait()
-
-
-class Popen(subprocess.Popen):
-    """Stands in for `subprocess.Popen` in the tests' own process, and forks the rollout workers."""
-
-    def __new__(cls, args, *more, **options):
-        return Worker(args, **options) if "serve(pipe" in str(args) else super().__new__(cls)

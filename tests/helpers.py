@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parents[1]
 PB_SAC = ["pb_sac_continuous", "pb_sac_discrete"]
 OFF_POLICY = [*PB_SAC, "sac_baseline", "dqn_baseline"]
 SCRIPTS = [*OFF_POLICY, "ppo_baseline"]
+BOX = ["pb_sac_continuous", "sac_baseline"]
 DISCRETE = ["pb_sac_discrete", "sac_baseline", "dqn_baseline", "ppo_baseline"]
 TOY = {script: "Pick" if script in ("pb_sac_discrete", "dqn_baseline") else "Reach" for script in SCRIPTS}
 SMALL = dict(
@@ -95,7 +96,7 @@ def parsed(script, words, monkeypatch):
 def start(script, *words, env=None, **options):
     """Start a script as a user does. `script` is a name at the project's root, or a path."""
     path = script if isinstance(script, Path) else ROOT / f"{script}.py"
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | (env or {})
+    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"} | (env or {})
     command = [sys.executable, str(path), *map(str, words)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 

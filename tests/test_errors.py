@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from forked import Forked
 from gymnasium import spaces
-from helpers import DISCRETE, OFF_POLICY, PB_SAC, SCRIPTS, TOY, call, each, finish, load, snapshot, train
+from helpers import BOX, DISCRETE, OFF_POLICY, PB_SAC, SCRIPTS, TOY, call, each, finish, load, snapshot, train
 from toy_envs import TRIAL_SEEDS, Constant, Pick, Reach, in_worker
 
 SHARED = Reach()
@@ -54,8 +54,9 @@ def with_spaces(**attributes):
         (with_spaces(action_space=spaces.MultiBinary(2)), "are not supported"),
         (with_spaces(observation_space=spaces.Text(5)), "is not supported"),
         (dict(env_fn=Reach, env_kwargs={"a": 1}), "pass them inside env_fn"),
-        (dict(env_fn=lambda: gym.make("CartPole-v1"), max_episode_steps=900), "ends episodes at 500"),
     )
+    + cases(DISCRETE, (dict(env_fn=lambda: gym.make("CartPole-v1"), max_episode_steps=900), "ends episodes at 500"))
+    + cases(BOX, (dict(env_fn=lambda: gym.make("Pendulum-v1"), max_episode_steps=900), "ends episodes at 200"))
     + cases(
         OFF_POLICY,
         (dict(batch_size=0), "--batch-size must be at least 1"),

@@ -70,7 +70,7 @@ def launcher_words(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("words", filter(None, map(launcher_words, LONG_ONES)), ids=shlex.join)
+@pytest.mark.parametrize("words", [*filter(None, map(launcher_words, LONG_ONES))], ids=shlex.join)
 def test_a_long_sweep_is_planned_and_its_runs_parse(words, monkeypatch):
     Path("my_sac.py").symlink_to(ROOT / "pb_sac_continuous.py")
     jobs = launch.parse(words, "")[1]

@@ -102,7 +102,8 @@ def test_an_environment_that_takes_short_seeds_gets_distinct_ones(run):
     trained("pb_sac_discrete", "OldSeeds", pb_update_freq=100)
     assert run(*certified("OldSeeds"))["mean_return"] == 4
     seeds = habit_envs.OldSeeds.seeds
-    assert len({seed for seed in seeds if seeds.count(seed) == 1}) >= 30 + 500 + 3 * 80 and max(seeds) < 2**31
+    once = {seed for seed in seeds if seeds.count(seed) == 1}  # ten of each test's 80 are played again, to compare
+    assert len(once) >= 30 + 500 + 3 * 70 and max(seeds) < 2**31
     _, env = set_up("pb_sac_discrete", env_id="habit_envs:OldSeeds-v0")
     seeds.clear()
     for key in ("train",), ("cycle", 1), ("final", 1):
@@ -231,15 +232,14 @@ def test_the_flags_of_a_sweep_and_of_cleanrl_are_taken(script, monkeypatch):
 
 @each(SCRIPTS)
 def test_help_is_in_groups_and_shows_the_defaults_of_the_default_command(script, monkeypatch, capsys):
-    monkeypatch.setenv("COLUMNS", "300")
-    monkeypatch.setattr("shutil.get_terminal_size", lambda *_, **__: os.terminal_size((300, 50)))
+    monkeypatch.setenv("COLUMNS", "120")
     assert parsed(script, "--help", monkeypatch) == 0
     text, args = capsys.readouterr().out, vars(set_up(script)[0])
     assert text.index("main options") < text.index("--total-timesteps") < text.index("learning options")
     assert "seed of every random stream" in text and "--typed" not in text
     shown = {
         name.replace("-", "_"): value
-        for name, value in re.findall(r"│ --([\w-]+)(?:(?!│ --).)*?\(default: ([^ )]+)", text, re.DOTALL)
+        for name, value in re.findall(r"[│|] --([\w-]+)(?:(?![│|] --).)*?\(default:[\s│|]+([^ )]+)", text, re.DOTALL)
         if name != "preset"
     }
     assert len(shown) > 25 and shown == {name: str(args[name]) for name in shown}

@@ -100,7 +100,7 @@ def test_ten_kills_at_random_moments_change_nothing(script, tmp_path):
 
 
 def wait_for(condition):
-    deadline = time.time() + 120
+    deadline = time.time() + 60
     while not condition():
         assert time.time() < deadline
         time.sleep(0.05)

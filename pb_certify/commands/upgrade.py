@@ -5,6 +5,7 @@ from pathlib import Path
 
 import tyro
 
+from pb_certify.commands.exits import exit_codes
 from pb_certify.upgrade.checkpoints import upgrade
 
 
@@ -18,5 +19,6 @@ class Args:
 
 def cli(words: list[str]) -> int:
     folder = tyro.cli(Args, args=words, prog="certify.py upgrade").run_dir
-    print(f"{folder} {'is upgraded' if upgrade(folder) else 'needs no upgrade'}: its script can go on with --resume.")
+    with exit_codes():
+        print(f"{folder} {'is upgraded' if upgrade(folder) else 'needs no upgrade'}: go on with its script's --resume.")
     return 0

@@ -192,7 +192,11 @@ def check_fit(candidate: Candidate, env: gym.Env, env_named: bool) -> list[str]:
         if isinstance(own, gym.spaces.Discrete) and isinstance(policy, StochasticPolicy):  # a log may show only some
             fits = isinstance(space, gym.spaces.Discrete) and own.start in space and own.start + own.n - 1 in space
         else:
-            fits = layout_of(own) == layout_of(space) if side == "observation" else describe_space(space) == description
+            fits = (
+                layout_of(own) == layout_of(space)
+                if side == "observation"
+                else describe_space(space) == describe_space(own)
+            )
         if not fits:
             refuse(f"the policy's {side}s are {own}, and the environment's {space}: check --env-id and --env-kwargs.")
     trained, present = own_wrappers(saved["wrappers"]), own_wrappers(wrapper_names(env))

@@ -14,8 +14,8 @@ from concurrent import futures
 from typing import Any
 
 import gymnasium as gym
+import loky
 import torch
-from joblib.externals import loky
 from tqdm import tqdm
 
 from pb_certify.errors import RunError, refuse

@@ -101,7 +101,7 @@ class Args:
     """log to Weights & Biases"""
 
     preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
-    """fast: cheap cycles and the best policy; cleanrl: nothing rescaled; paper: Algorithm 1 as written"""
+    """auto and fast: keep the best policy; cleanrl: nothing rescaled; paper: Algorithm 1 as written"""
     hidden_size: int = 256
     """width of the two hidden layers"""
     gamma: float = AUTO
@@ -220,8 +220,6 @@ class Args:
     """or train them on this device of torch's, such as mps"""
     torch_deterministic: bool = True
     """ask cuDNN for repeatable results"""
-    onednn: bool = False
-    """multiply the updates' matrices with oneDNN and not MKL; a little faster on Intel processors with AMX"""
 
     # These three are no flags.
     from_env_fn: bool = False  # the caller's function builds the environment, and no id does
@@ -240,12 +238,11 @@ PAPER = dict(
     anneal_lr=False, update_frequency=1, policy_frequency=2, alpha=0.2, alpha_decay=1.0, autotune=True,
     backup_entropy=True, q_init=0.0, action_mask=False,
 )  # fmt: skip
-# Later rows override earlier ones: "all", the kind of environment, the task, the preset, and its rows for those two.
+# Later rows override earlier ones: "all", the kind of environment, ICU-Sepsis, the preset, and its rows for those two.
 DEFAULTS: dict[str, Data] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
-        pb_trajectories=10_000, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width", pb_init_std=0.003,
-        cert_episodes=1_000,
+        pb_trajectories=100, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width", pb_init_std=0.003,
     ),
     "vector": dict(
         total_timesteps=60_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
@@ -254,21 +251,23 @@ DEFAULTS: dict[str, Data] = {
     "table": dict(
         total_timesteps=300_000, checkpoint_frequency=100_000, log_frequency=1_000, batch_size=1_024,
         update_frequency=32, policy_frequency=1, tau=0.5, policy_lr=0.03, q_lr=0.3, anneal_lr=True, autotune=False,
-        alpha=0.05, alpha_decay=0.02, q_init=1.0, pb_init_std=0.1, cert_episodes=20_000,
+        alpha=0.05, alpha_decay=0.02, q_init=1.0, pb_init_std=0.1,
         backup_entropy=False,  # or the bonus would pay the agent for never ending an episode
     ),
-    "ICUSepsisEnv": dict(
+    "sepsis": dict(
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
         buffer_size=5_000_000, gamma=1.0, batch_size=8_192, update_frequency=1_024, tau=0.08, policy_lr=0.3, q_lr=3e-3,
-        alpha=0.01, alpha_decay=0.4, pb_workers=0,  # its cycles are drawn from its tables
+        alpha=0.01, alpha_decay=0.4, pb_trajectories=10_000, cert_episodes=20_000,
+        pb_workers=0,  # its cycles are drawn from its tables
     ),
-    "fast": dict(final_policy="best", eval_frequency=25_000, pb_trajectories=100),
+    "fast": dict(final_policy="best"),
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "cleanrl table": dict(backup_entropy=True),
-    "cleanrl ICUSepsisEnv": dict(backup_entropy=False),
+    "cleanrl sepsis": dict(backup_entropy=False),
     "paper": PAPER | dict(
         norm_obs=False, shrink_rewards=False, pb_prior="posterior", pb_rollouts="actor", pb_reward_range="max",
+        pb_trajectories=10_000,
     ),
 }  # fmt: skip
 
@@ -316,11 +315,10 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 reward = episode.add(reward, info)
                 done = terminated or truncated or len(episode.rewards) == args.max_episode_steps
                 buffer.add(obs, mask, action, reward, terminated)
-                agent.reward_scale.update(reward, done)
+                agent.reward_scale.update(reward, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
-                    with onednn_products(args.onednn):
-                        for _ in range(args.gradient_steps):
-                            agent.update(buffer, rng, progress)
+                    for _ in range(args.gradient_steps):
+                        agent.update(buffer, rng, progress)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
             tester.seen.note_training(episode.rewards)
@@ -798,13 +796,13 @@ class RewardScale:
         self.args, self.power_of_ten = args, 1.0
         self.running, self.count, self.mean, self.var = 0.0, 0, 0.0, 0.0  # of the discounted return, over all steps
 
-    def update(self, reward: float, done: bool) -> None:
+    def update(self, reward: float, terminated: bool) -> None:
         if abs(reward) > 1_000 and self.args.shrink_rewards:
             self.power_of_ten = max(self.power_of_ten, 10.0 ** math.floor(math.log10(abs(reward))))
         if self.args.norm_rewards:
             value = self.args.gamma * self.running + reward
             shift = value - self.mean
-            self.running, self.count = 0.0 if done else value, self.count + 1
+            self.running, self.count = 0.0 if terminated else value, self.count + 1
             self.mean += shift / self.count
             self.var += (shift * (value - self.mean) - self.var) / self.count
 
@@ -842,18 +840,6 @@ def require_shape(shape: torch.Size, **tensors: Tensor) -> None:
 def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
     """Polyak averaging."""
     torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), share)
-
-
-@contextlib.contextmanager
-def onednn_products(wanted: bool) -> Iterator[None]:
-    """Allowing bfloat16 makes torch multiply with oneDNN, which stays in float32 unless the processor has AMX."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "bf16" if wanted else before
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before  # so a policy acts, and is tested, in plain float32
 
 
 def distinct_rows(obs: Tensor, mask: Tensor) -> tuple[Tensor | slice, Tensor | None]:
@@ -1740,6 +1726,7 @@ class Run:
         self, args: Args, env: gym.Env, cleanup: contextlib.ExitStack, agent: SAC, buffer: ReplayBuffer, **parts: object
     ) -> None:
         self.args, self.env, self.agent, self.dir = args, env, agent, Path(str(args.run_dir))
+        self.policy = agent.policy  # the one that is tested and saved
         self.buffer = buffer
         self.parts: dict[str, object] = {"agent": agent, "buffer": buffer, **parts}
         self.progress = Progress((args.total_timesteps, args.total_episodes), uuid.uuid4().hex[:12])
@@ -1814,13 +1801,13 @@ class Run:
         self.log({"eval/mean_return": mean})
         progress.last["test"] = progress.step
         if mean >= progress.best_test[0]:
-            policy = frozen(self.agent.policy)
+            policy = frozen(self.policy)
             progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
             write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
 
     def save_policy(self) -> None:
         """Write policy.pt, unless it is of this very step. An earlier one is set aside."""
-        path, policy = self.dir / "policy.pt", frozen(self.agent.policy)
+        path, policy = self.dir / "policy.pt", frozen(self.policy)
         if self.finished() and self.args.final_policy == "best":
             policy.load_state_dict(self.progress.best_weights)
             say(f"the best policy is that of step {self.progress.best_test[1]:,}")
@@ -2359,21 +2346,23 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def defaults_for(args: Args, kind: str, task: str) -> Data:
-    """What the settings that were left open get."""
-    cores = allowed_cores()
+def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
+    """What the settings that were left open get, where episodes have up to `limit` steps."""
+    cores, preset = allowed_cores(), args.preset.replace("auto", "fast")
     values: Data = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
-    for row in "all", kind, task, args.preset, f"{args.preset} {kind}", f"{args.preset} {task}":
+    for row in "all", kind, task, preset, f"{preset} {kind}", f"{preset} {task}":
         values |= DEFAULTS.get(row, {})
-    if args.preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
+    if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
         values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
     if args.alpha is not AUTO:
         values["alpha_decay"] = 1.0  # the user's alpha stays as given
     if args.eval_frequency == 0:
         values["final_policy"] = "last"
     best = (args.final_policy or values["final_policy"]) == "best"
-    values["eval_frequency"] = 5_000 if args.stop_when_certified else values.get("eval_frequency", 5_000) if best else 0
-    return values
+    often = max(10 * limit, 5_000)  # so that tests take no more steps than training
+    seldom = max(often, (args.total_timesteps or values["total_timesteps"]) // 40)
+    values["eval_frequency"] = often if args.stop_when_certified else seldom if best else 0
+    return {"max_episode_steps": limit, "cert_episodes": min(max(200_000 // limit, 200), 1_000)} | values
 
 
 def settled(args: Args, env: gym.Env) -> Args:
@@ -2383,9 +2372,8 @@ def settled(args: Args, env: gym.Env) -> Args:
     if args.resume:
         return dataclasses.replace(args, **chosen)
     simulator, limit = type(env.unwrapped), time_limit(env)
-    home = {"table": "icu_sepsis"}.get(kind_of(env))  # a task's rows are for its own spaces
-    task = simulator.__name__ if simulator.__module__.partition(".")[0] == home else ""
-    values = defaults_for(args, kind_of(env), task) | {"max_episode_steps": limit or 1_000}
+    sepsis = kind_of(env) == "table" and simulator.__module__.startswith("icu_sepsis.")
+    values = defaults_for(args, kind_of(env), "sepsis" if sepsis else "", args.max_episode_steps or limit or 1_000)
     chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO}
     if args.threshold is not None and args.action_mask is AUTO and not values["action_mask"]:
         raise BadInput("--preset paper ignores masks: for a verdict, give --action-mask or --no-action-mask.")
@@ -2627,7 +2615,7 @@ def in_our_words(words: list[str]) -> list[str]:
 
 def read_flags(words: list[str]) -> Data:
     """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
-    usual = defaults_for(Args(), "table", "ICUSepsisEnv")
+    usual = defaults_for(Args(), "table", "sepsis", 500)
     hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
     views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
     for field in dataclasses.fields(Args):

@@ -120,7 +120,7 @@ class Args:
     """steps between tests of the deterministic policy, whose best is kept; 0 for none"""
     eval_episodes: int = 10
     """episodes in each of those tests, which no certificate counts"""
-    final_policy: Literal["last", "best"] = "last"
+    final_policy: Literal["last", "best"] = AUTO
     """which becomes policy.pt"""
 
     env_kwargs: Data = dataclasses.field(default_factory=dict)
@@ -174,7 +174,7 @@ DEFAULTS: dict[str, Data] = {
         learning_rate=0.05, num_envs=1, num_steps=1_024, num_minibatches=1, update_epochs=8, gae_lambda=0.8,
         norm_obs=False, norm_reward=False,
     ),
-    "ICUSepsisEnv": dict(
+    "sepsis": dict(
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
         gamma=1.0, gae_lambda=0.4, learning_rate=0.03, clip_coef=0.5, num_envs=4, update_epochs=4, ent_coef=0.005,
     ),
@@ -829,6 +829,7 @@ class Run:
 
     def __init__(self, args: Args, env: gym.Env, cleanup: contextlib.ExitStack, agent: PPO) -> None:
         self.args, self.env, self.agent, self.dir = args, env, agent, Path(str(args.run_dir))
+        self.policy = agent.policy  # the one that is tested and saved
         self.parts: dict[str, object] = {"agent": agent}
         self.progress = Progress((args.total_timesteps, args.total_episodes), uuid.uuid4().hex[:12])
         self.probes = first_observations(env, args.seed)  # now, as the environment may fail later
@@ -902,13 +903,13 @@ class Run:
         progress.last["test"] = progress.step
         progress.worst_episode = min(progress.worst_episode, (float(returns.min()), progress.step))
         if mean >= progress.best_test[0]:
-            policy = frozen(self.agent.policy)
+            policy = frozen(self.policy)
             progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
             write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
 
     def save_policy(self) -> None:
         """Write policy.pt, unless it is of this very step. An earlier one is set aside."""
-        path, policy = self.dir / "policy.pt", frozen(self.agent.policy)
+        path, policy = self.dir / "policy.pt", frozen(self.policy)
         if self.finished() and self.args.final_policy == "best":
             policy.load_state_dict(self.progress.best_weights)
             say(f"the best policy is that of step {self.progress.best_test[1]:,}")
@@ -1443,13 +1444,15 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def defaults_for(args: Args, kind: str, task: str) -> Data:
-    """What the settings that were left open get."""
-    cores = allowed_cores()
-    values: Data = dict(threads=min(max(cores // 2, 1), 4))
+def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
+    """What the settings that were left open get, where episodes have up to `limit` steps."""
+    values: Data = dict(threads=min(max(allowed_cores() // 2, 1), 4), max_episode_steps=limit)
     for row in "all", kind, task:
         values |= DEFAULTS.get(row, {})
-    return values | {"eval_frequency": 5_000 if args.final_policy == "best" else 0}
+    # A test's few episodes can't rank tables.
+    values["final_policy"] = args.final_policy or ("last" if kind == "table" or args.eval_frequency == 0 else "best")
+    seldom = max(10 * limit, 5_000, (args.total_timesteps or values["total_timesteps"]) // 10)
+    return values | {"eval_frequency": seldom if values["final_policy"] == "best" else 0}
 
 
 def settled(args: Args, env: gym.Env) -> Args:
@@ -1459,9 +1462,8 @@ def settled(args: Args, env: gym.Env) -> Args:
     if args.resume:
         return dataclasses.replace(args, **chosen)
     simulator, limit = type(env.unwrapped), time_limit(env)
-    home = {"table": "icu_sepsis"}.get(kind_of(env))  # a task's rows are for its own spaces
-    task = simulator.__name__ if simulator.__module__.partition(".")[0] == home else ""
-    values = defaults_for(args, kind_of(env), task) | {"max_episode_steps": limit or 1_000}
+    sepsis = kind_of(env) == "table" and simulator.__module__.startswith("icu_sepsis.")
+    values = defaults_for(args, kind_of(env), "sepsis" if sepsis else "", args.max_episode_steps or limit or 1_000)
     chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO}
     if not limit and not args.max_episode_steps:
         chosen["default_limit"] = True
@@ -1664,7 +1666,7 @@ def in_our_words(words: list[str]) -> list[str]:
 
 def read_flags(words: list[str]) -> Data:
     """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
-    usual = defaults_for(Args(), "table", "ICUSepsisEnv")
+    usual = defaults_for(Args(), "table", "sepsis", 500)
     hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
     views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
     for field in dataclasses.fields(Args):

@@ -82,7 +82,7 @@ class Args:
     """log to Weights & Biases"""
 
     preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
-    """fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: the paper's settings; auto: by the task"""
+    """auto and fast: fewer and better updates; cleanrl: CleanRL's SAC; paper: the paper's settings"""
     hidden_size: int = AUTO
     """width of the two hidden layers"""
     gamma: float = AUTO
@@ -123,8 +123,16 @@ class Args:
     """the target entropy: minus this for each dimension of a Box, or this share of the most that a Discrete allows"""
     backup_entropy: bool = AUTO
     """count the entropy bonus in the critics' target"""
-    layer_norm: bool = AUTO
-    """a LayerNorm after each hidden layer of the critics, for Box actions"""
+    n_atoms: int = AUTO
+    """the critics give chances for this many values, and learn by cross-entropy; 0 for one value and squared error"""
+    unit_norm: bool = AUTO
+    """keep the weights into each hidden unit at norm 1, and give the actor an RMSNorm"""
+    average_actor: bool = AUTO
+    """test and save a running average of the actor's weights"""
+    batch_norm: bool = AUTO
+    """a BatchNorm after each hidden layer of the critics"""
+    layer_norm: bool = False
+    """a LayerNorm in its place. These five settings are for Box actions"""
     norm_rewards: bool = AUTO
     """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
     shrink_rewards: bool = AUTO
@@ -170,8 +178,6 @@ class Args:
     """or train them on this device of torch's, such as mps"""
     torch_deterministic: bool = True
     """ask cuDNN for repeatable results"""
-    onednn: bool = False
-    """multiply the updates' matrices with oneDNN and not MKL; a little faster on Intel processors with AMX"""
 
     # These three are no flags.
     from_env_fn: bool = False  # the caller's function builds the environment, and no id does
@@ -187,12 +193,12 @@ PAPER = dict(
     anneal_lr=False, update_frequency=1, policy_frequency=2, alpha=0.2, alpha_decay=1.0, autotune=True,
     backup_entropy=True, q_init=0.0, action_mask=False,
 )  # fmt: skip
-# Later rows override earlier ones: "all", the kind of environment, the task, the preset, and its rows for those two.
-# --preset auto is fast on the tasks that have such a row, which are those where it was measured.
+# Later rows override earlier ones: "all", the kind of environment, ICU-Sepsis, the preset, and its rows for those two.
 DEFAULTS: dict[str, Data] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
-        hidden_size=256, n_step=1, target_entropy_scale=0.5, layer_norm=False, norm_rewards=False,
+        hidden_size=256, n_step=1, target_entropy_scale=0.5, n_atoms=0, unit_norm=False, batch_norm=False,
+        average_actor=False, norm_rewards=False,
     ),
     "box": dict(total_timesteps=1_000_000, target_entropy_scale=1.0),
     "vector": dict(
@@ -205,23 +211,20 @@ DEFAULTS: dict[str, Data] = {
         alpha=0.05, alpha_decay=0.02, q_init=1.0,
         backup_entropy=False,  # or the bonus would pay the agent for never ending an episode
     ),
-    "ICUSepsisEnv": dict(
+    "sepsis": dict(
         total_episodes=300_000, total_timesteps=150_000_000, checkpoint_frequency=500_000, log_frequency=5_000,
         buffer_size=5_000_000, gamma=1.0, batch_size=8_192, update_frequency=1_024, tau=0.08, policy_lr=0.3, q_lr=3e-3,
         alpha=0.01, alpha_decay=0.4,
     ),
-    "fast": dict(final_policy="best", eval_frequency=25_000),
+    "fast": dict(final_policy="best"),
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
     "fast box": dict(
-        norm_obs=True, layer_norm=True, norm_rewards=True, n_step=5, update_frequency=8, policy_updates=1,
-        policy_lr=1e-3, tau=0.01, alpha=0.01, target_entropy_scale=0.5,
+        hidden_size=128, n_atoms=51, unit_norm=True, batch_norm=True, average_actor=True, norm_obs=True,
+        norm_rewards=True, n_step=3, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
     ),
-    "fast HumanoidEnv": dict(hidden_size=128),
-    "fast Walker2dEnv": {},
-    "fast HalfCheetahEnv": dict(n_step=1, update_frequency=4, tau=0.02, target_entropy_scale=1.0),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "cleanrl table": dict(backup_entropy=True),
-    "cleanrl ICUSepsisEnv": dict(backup_entropy=False),
+    "cleanrl sepsis": dict(backup_entropy=False),
     "paper": PAPER | dict(norm_obs=False, shrink_rewards=False),
 }  # fmt: skip
 
@@ -240,7 +243,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         while True:
             # All but learning happens here, between episodes, from where a run can be resumed exactly.
             if run.test_is_due():
-                run.keep_if_best(evaluate(args, env, policy, progress.step))
+                run.keep_if_best(evaluate(args, env, run.policy, progress.step))
             if run.finished():
                 return hand_over(run)
             run.pause()  # for checkpoints and signals
@@ -258,11 +261,10 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 reward = episode.add(reward, info)
                 done = terminated or truncated or len(episode.rewards) == args.max_episode_steps
                 buffer.add(obs, mask, action, reward, terminated)
-                agent.reward_scale.update(reward, done)
+                agent.reward_scale.update(reward, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
-                    with onednn_products(args.onednn):
-                        for _ in range(args.gradient_steps):
-                            agent.update(buffer, rng, progress)
+                    for _ in range(args.gradient_steps):
+                        agent.update(buffer, rng, progress)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
             if done:
@@ -279,9 +281,13 @@ class SAC(nn.Module):
         super().__init__()
         self.args, self.policy = args, make_policy(args, env)
         self.critics = (ContinuousCritics if kind_of(env) == "box" else DiscreteCritics)(args, env)
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train()
         self.log_alpha = nn.Parameter(torch.tensor(args.alpha).log(), requires_grad=args.autotune)
         self.to(args.device)
+        statistics = {id(buffer): buffer for buffer in self.policy.buffers()}  # which the average shares
+        self.average = copy.deepcopy(self.policy, statistics).requires_grad_(False) if args.average_actor else None
+        self._units = weights_by_unit(self) if args.unit_norm else []
+        to_unit_norm(self._units)
         self.actor_optimizer = adam(self.policy.parameters(), args.policy_lr)
         self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
         self.critic_optimizer = adam(self.critics.parameters(), args.q_lr)
@@ -289,15 +295,21 @@ class SAC(nn.Module):
         self.losses: dict[str, Tensor | float] = {}  # the mean of each is logged as losses/NAME
 
     def critic_loss(self, batch: "Batch") -> Tensor:
-        with torch.no_grad():
-            next_value, next_log_prob = self.policy.evaluate(self.targets, batch.next_obs, batch.next_mask)
-            if self.args.backup_entropy:
-                next_value = next_value - self.log_alpha.exp() * next_log_prob
-            target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,)
-        q = self.critics(normalized(self.policy, batch.obs), batch.action)  # (critics, B)
-        require_shape(batch.reward.shape, q=q[0], target=target)
-        self.td_errors = (target - q).detach()
-        errors = (q - target).square().mean(1)
+        """A critic gives a value, (B,), or the logits of a distribution over the atoms, (B, atoms)."""
+        q, next_q, next_log_prob = self.policy.both_ends(self.critics, self.targets, batch)
+        categorical = q.shape[2:] == (self.args.n_atoms,)
+        require_shape(batch.reward.shape, q=q[0, :, 0] if categorical else q[0], log_prob=next_log_prob)
+        next_value = atoms_of(q)[:, None] if categorical else next_q
+        if self.args.backup_entropy:
+            next_value = next_value - self.log_alpha.detach().exp() * next_log_prob
+        target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,), or (atoms, B)
+        if categorical:
+            chances = projected(target.T, next_q.softmax(-1))
+            errors = -(chances * q.log_softmax(-1)).sum(-1).mean(1)
+            q, target = expected(q.detach()), chances @ atoms_of(q)
+        else:
+            errors = (q - target).square().mean(1)
+        self.td_errors = (target - q).detach()  # (critics, B)
         self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
         return errors.sum()
 
@@ -336,6 +348,13 @@ class SAC(nn.Module):
                 self.actor_loss(batch).backward()
                 self.actor_optimizer.step()
             self.critics.requires_grad_(True)
+            to_unit_norm(self._units)
+            if self.average:  # over the last twentieth of the updates, and at most a thousand
+                move_towards(
+                    self.average,
+                    self.policy,
+                    args.policy_frequency / min(self.updates / 20 + args.policy_frequency, 1_000),
+                )
 
         if progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
@@ -345,19 +364,17 @@ def make_policy(args: Args, env: gym.Env) -> "GaussianActor | CategoricalActor":
     return (GaussianActor if kind_of(env) == "box" else CategoricalActor)(args, env)
 
 
-def mlp(inputs: int, hidden: int, outputs: int, normalize: bool = False) -> nn.Sequential:
-    return nn.Sequential(
-        *([Normalize(inputs)] if normalize else []),
-        nn.Linear(inputs, hidden),
-        nn.ReLU(inplace=True),
-        nn.Linear(hidden, hidden),
-        nn.ReLU(inplace=True),
-        nn.Linear(hidden, outputs),
-    )
+def mlp(inputs: int, hidden: int, outputs: int, normalize: bool = False, rms_norm: bool = False) -> nn.Sequential:
+    layers: list[nn.Module] = [Normalize(inputs)] if normalize else []
+    for width in inputs, hidden:
+        norm = [nn.RMSNorm(hidden, eps=1e-5, elementwise_affine=False)] if rms_norm else []
+        layers += [nn.Linear(width, hidden), *norm, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(hidden, outputs))
 
 
 class Critic(nn.Module):
-    """A Q-network: observations (B, O) and actions (B, A) to values (B,). Any module that does so can take its place.
+    """A Q-network: observations (B, O) and actions (B, A) to values (B,), or to logits (B, --n-atoms). Any module
+    that gives either can take its place.
 
     It is a tenth faster than nn.Linear on the joined input: the first layer is split, so that the actor's update
     computes no gradient for the observations, and weights are stored as (inputs, outputs).
@@ -373,23 +390,49 @@ class Critic(nn.Module):
         self.w_obs, self.w_action = weights(features, hidden, fan_in=inputs), weights(actions, hidden, fan_in=inputs)
         self.b1 = weights(hidden, fan_in=inputs)
         self.w2, self.b2 = weights(hidden, hidden), weights(hidden)
-        self.w3, self.b3 = weights(hidden), weights(1)
-        self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else lambda x: x for _ in range(2))
+        self.w3, self.b3 = (
+            weights(hidden, args.n_atoms) if args.n_atoms else weights(hidden),
+            weights(args.n_atoms or 1),
+        )
+        norm = nn.LayerNorm if args.layer_norm else nn.Identity
+        self.norm1, self.norm2 = (
+            nn.BatchNorm1d(hidden, momentum=0.01) if args.batch_norm else norm(hidden) for _ in "12"
+        )
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
         x = self.norm2(torch.addmm(self.b2, x, self.w2)).relu_()
-        return torch.addmv(self.b3, x, self.w3)
+        return x @ self.w3 + self.b3
 
 
 class ContinuousCritics(nn.ModuleList):
-    """The twin Q-networks, (2, B). One at a time is faster on a CPU than both in one batched product."""
+    """The twin Q-networks, (2, B, ...). One at a time is faster on a CPU than both in one batched product."""
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         super().__init__(Critic(args, flatdim(env.observation_space), flatdim(env.action_space)) for _ in range(2))
+        self.batch_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in self.modules())
+        self.eval()
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return torch.stack([critic(obs, action) for critic in self])
+
+
+def atoms_of(logits: Tensor) -> Tensor:
+    """The values that a categorical critic gives chances for. `RewardScale` keeps returns within them."""
+    return torch.linspace(-5, 5, logits.shape[-1], device=logits.device)
+
+
+def expected(q: Tensor) -> Tensor:
+    """The critics' values, (critics, B)."""
+    return q.softmax(-1) @ atoms_of(q) if q.ndim == 3 else q
+
+
+def projected(values: Tensor, chances: Tensor) -> Tensor:
+    """Share each value's chance between the two atoms around it (Bellemare et al., 2017). All are (B, atoms)."""
+    last = values.shape[1] - 1
+    place = ((values + 5) * (last / 10)).clamp(0, last - 1e-3).contiguous()
+    lower, upper_share = place.long(), chances * place.frac()
+    return torch.zeros_like(chances).scatter_add(1, lower, chances - upper_share).scatter_add(1, lower + 1, upper_share)
 
 
 class ContinuousPolicy(nn.Module):
@@ -430,7 +473,10 @@ class GaussianActor(ContinuousPolicy):
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         inputs, outputs = flatdim(env.observation_space), 2 * flatdim(env.action_space)
-        super().__init__(mlp(inputs, args.hidden_size, outputs, args.norm_obs), args, env)
+        net = mlp(inputs, args.hidden_size, outputs, args.norm_obs, args.unit_norm)
+        for weight in net[-1].parameters() if args.unit_norm else ():
+            weight.data *= 0.1  # it starts out with actions near the middle
+        super().__init__(net, args, env)
 
     def gaussian(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """The mean and the log standard deviation, for acting and for learning alike."""
@@ -456,7 +502,20 @@ class GaussianActor(ContinuousPolicy):
     def evaluate(self, critics: nn.Module, obs: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Estimates of E[min Q(s, a)] and E[log pi(a|s)] over the actor's actions, each (B,)."""
         action, log_prob = self.sample(self(obs))
-        return critics(normalized(self, obs), action).amin(0), log_prob
+        return expected(critics(normalized(self, obs), action)).amin(0), log_prob
+
+    def both_ends(self, critics: ContinuousCritics, targets: nn.Module, batch: "Batch") -> tuple[Tensor, ...]:
+        """Each critic at (s, a). With no gradient, the target of smaller value at (s', a'), and log pi(a'|s')."""
+        size, obs, next_obs = len(batch.obs), normalized(self, batch.obs), normalized(self, batch.next_obs)
+        with torch.no_grad():
+            next_action, next_log_prob = self.sample(self(batch.next_obs))
+        if critics.batch_norm:  # in one batch, or the statistics would fit only one of the two (Bhatt et al., 2024)
+            both = torch.cat([obs, next_obs]), torch.cat([batch.action, next_action])
+            q, next_q = critics.train()(*both)[:, :size], targets(*both)[:, size:]
+            critics.eval()
+        else:
+            q, next_q = critics(obs, batch.action), targets(next_obs, next_action)
+        return q, next_q[expected(next_q).min(0).indices, torch.arange(size)], next_log_prob
 
     def reference_entropy(self, mask: Tensor) -> float:
         return -self.size
@@ -556,6 +615,11 @@ class CategoricalActor(DiscretePolicy):
         probs = log_probs.softmax(-1)
         q, log_prob = (probs * critics.lowest(normalized(self, obs[rows]))).sum(1), (probs * log_probs).sum(1)
         return (q, log_prob) if places is None else (q.index_select(0, places), log_prob.index_select(0, places))
+
+    def both_ends(self, critics: nn.Module, targets: nn.Module, batch: "Batch") -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            next_q, next_log_prob = self.evaluate(targets, batch.next_obs, batch.next_mask)
+        return critics(normalized(self, batch.obs), batch.action), next_q, next_log_prob
 
     def reference_entropy(self, mask: Tensor) -> Tensor:
         return mask.sum(1).log()  # the most that each state allows, so the target can always be reached
@@ -699,20 +763,22 @@ class RewardScale:
     """The unit in which learning sees rewards: see --norm-rewards and --shrink-rewards."""
 
     def __init__(self, args: Args) -> None:
-        self.args, self.power_of_ten = args, 1.0
+        self.args, self.power_of_ten, self.largest = args, 1.0, 0.0
         self.running, self.count, self.mean, self.var = 0.0, 0, 0.0, 0.0  # of the discounted return, over all steps
 
-    def update(self, reward: float, done: bool) -> None:
+    def update(self, reward: float, terminated: bool) -> None:
         if abs(reward) > 1_000 and self.args.shrink_rewards:
             self.power_of_ten = max(self.power_of_ten, 10.0 ** math.floor(math.log10(abs(reward))))
         if self.args.norm_rewards:
             value = self.args.gamma * self.running + reward
             shift = value - self.mean
-            self.running, self.count = 0.0 if done else value, self.count + 1
-            self.mean += shift / self.count
+            self.running, self.count = 0.0 if terminated else value, self.count + 1
+            self.mean, self.largest = self.mean + shift / self.count, max(self.largest, abs(value))
             self.var += (shift * (value - self.mean) - self.var) / self.count
 
     def unit(self) -> float:
+        if self.args.n_atoms:
+            return max(math.sqrt(self.var), self.largest / 4) or 1.0
         if self.args.norm_rewards:
             return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
         return self.power_of_ten
@@ -728,6 +794,23 @@ def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim
     optimizer.register_step_pre_hook(functools.partial(flush_denormals, True))
     optimizer.register_step_post_hook(functools.partial(flush_denormals, False))
     return optimizer
+
+
+def weights_by_unit(agent: nn.Module) -> list[list[Tensor]]:
+    """For each layer that a normalisation follows, views of its weights as (inputs, units)."""
+    layers = list(agent.modules())
+    critics = [layer for layer in layers if isinstance(layer, Critic) and layer.w2.requires_grad]
+    pairs = [pair for pair in itertools.pairwise(layers) if isinstance(pair[1], nn.RMSNorm)]
+    units = [[layer.weight.data.T] for layer, _ in pairs if isinstance(layer, nn.Linear) and layer.weight.requires_grad]
+    return units + [[each.w_obs.data, each.w_action.data] for each in critics] + [[each.w2.data] for each in critics]
+
+
+def to_unit_norm(layers: list[list[Tensor]]) -> None:
+    """Before a normalisation only the direction of the weights counts. If they grew, learning would slow down."""
+    for parts in layers:
+        scale = torch.stack([part.square().sum(0) for part in parts]).sum(0).rsqrt()
+        for part in parts:
+            part *= scale
 
 
 def annealed(rate: float, schedule: float) -> float:
@@ -746,18 +829,6 @@ def require_shape(shape: torch.Size, **tensors: Tensor) -> None:
 def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
     """Polyak averaging."""
     torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), share)
-
-
-@contextlib.contextmanager
-def onednn_products(wanted: bool) -> Iterator[None]:
-    """Allowing bfloat16 makes torch multiply with oneDNN, which stays in float32 unless the processor has AMX."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before = matmul.fp32_precision
-    matmul.fp32_precision = "bf16" if wanted else before
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before  # so a policy acts, and is tested, in plain float32
 
 
 def distinct_rows(obs: Tensor, mask: Tensor) -> tuple[Tensor | slice, Tensor | None]:
@@ -1037,6 +1108,7 @@ class Run:
         self, args: Args, env: gym.Env, cleanup: contextlib.ExitStack, agent: SAC, buffer: ReplayBuffer
     ) -> None:
         self.args, self.env, self.agent, self.dir = args, env, agent, Path(str(args.run_dir))
+        self.policy = agent.average or agent.policy  # the one that is tested and saved
         self.buffer = buffer
         self.parts: dict[str, object] = {"agent": agent, "buffer": buffer}
         self.progress = Progress((args.total_timesteps, args.total_episodes), uuid.uuid4().hex[:12])
@@ -1112,13 +1184,13 @@ class Run:
         progress.last["test"] = progress.step
         progress.worst_episode = min(progress.worst_episode, (float(returns.min()), progress.step))
         if mean >= progress.best_test[0]:
-            policy = frozen(self.agent.policy)
+            policy = frozen(self.policy)
             progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
             write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
 
     def save_policy(self) -> None:
         """Write policy.pt, unless it is of this very step. An earlier one is set aside."""
-        path, policy = self.dir / "policy.pt", frozen(self.agent.policy)
+        path, policy = self.dir / "policy.pt", frozen(self.policy)
         if self.finished() and self.args.final_policy == "best":
             policy.load_state_dict(self.progress.best_weights)
             say(f"the best policy is that of step {self.progress.best_test[1]:,}")
@@ -1649,11 +1721,7 @@ def resumed(args: Args) -> Args:
     if saved["from_env_fn"] != args.from_env_fn:
         raise BadInput(f"{folder} was started {'with' if saved['from_env_fn'] else 'without'} env_fn: resume it so.")
     for name, value in settings_of(args).items():
-        if (
-            (value != defaults[name] or name in args.typed)
-            and value != saved[name]
-            and (name, value) != ("preset", "auto")
-        ):
+        if (value != defaults[name] or name in args.typed) and value != saved[name]:
             if name not in FREE:
                 cure = f"Only {', '.join(map(flag, FREE))} may."
                 raise BadInput(f"{flag(name)} is {saved[name]} in this run, and can't change. {cure}")
@@ -1665,22 +1733,27 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def defaults_for(args: Args, kind: str, task: str) -> Data:
-    """What the settings that were left open get."""
-    cores = allowed_cores()
-    values: Data = dict(threads=min(max(cores // 2, 1), 4))
-    values["preset"] = preset = "fast" if args.preset == "auto" and f"fast {task}" in DEFAULTS else args.preset
+def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
+    """What the settings that were left open get, where episodes have up to `limit` steps."""
+    values: Data = dict(threads=min(max(allowed_cores() // 2, 1), 4), max_episode_steps=limit)
+    preset = args.preset.replace("auto", "fast")
     for row in "all", kind, task, preset, f"{preset} {kind}", f"{preset} {task}":
         values |= DEFAULTS.get(row, {})
-    if args.preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
+    if (preset, kind) == ("fast", "box"):
+        steps = args.total_timesteps or values["total_timesteps"]
+        values["update_frequency"] = min(max(steps // 50_000, 1), 4)  # few steps are dear, and get an update each
+        values["learning_starts"] = min(steps // 20, 5_000)
+        values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
+    if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
         values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
     if args.alpha is not AUTO:
         values["alpha_decay"] = 1.0  # the user's alpha stays as given
     if args.eval_frequency == 0:
         values["final_policy"] = "last"
     best = (args.final_policy or values["final_policy"]) == "best"
-    values["eval_frequency"] = values.get("eval_frequency", 5_000) if best else 0
-    return values
+    often = max(10 * limit, 5_000)  # so that tests take no more steps than training
+    seldom = max(often, (args.total_timesteps or values["total_timesteps"]) // 40)
+    return values | {"eval_frequency": seldom if best else 0}
 
 
 def settled(args: Args, env: gym.Env) -> Args:
@@ -1690,10 +1763,9 @@ def settled(args: Args, env: gym.Env) -> Args:
     if args.resume:
         return dataclasses.replace(args, **chosen)
     simulator, limit = type(env.unwrapped), time_limit(env)
-    home = {"box": "gymnasium", "table": "icu_sepsis"}.get(kind_of(env))  # a task's rows are for its own spaces
-    task = simulator.__name__ if simulator.__module__.partition(".")[0] == home else ""
-    values = defaults_for(args, kind_of(env), task) | {"max_episode_steps": limit or 1_000}
-    chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO or name == "preset"}
+    sepsis = kind_of(env) == "table" and simulator.__module__.startswith("icu_sepsis.")
+    values = defaults_for(args, kind_of(env), "sepsis" if sepsis else "", args.max_episode_steps or limit or 1_000)
+    chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO}
     if not limit and not args.max_episode_steps:
         chosen["default_limit"] = True
         say("note: the environment has no TimeLimit, so it gets 1,000 steps; --max-episode-steps sets another.")
@@ -1772,8 +1844,14 @@ def check_settings(args: Args, env: gym.Env) -> None:
     require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
     require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
-    if args.layer_norm and kind_of(env) != "box":
-        raise BadInput("--layer-norm is for Box actions.")
+    for name in ("n_atoms", "unit_norm", "average_actor", "batch_norm", "layer_norm") if kind_of(env) != "box" else ():
+        if getattr(args, name):
+            raise BadInput(f"{flag(name)} is for Box actions.")
+    require(args, "n_atoms", lambda x: x == 0 or 2 <= x <= 1_001, "0, or from 2 to 1,001")
+    if args.n_atoms and not args.norm_rewards:
+        raise BadInput("the atoms lie from -5 to 5, and need --norm-rewards: give that, or --n-atoms 0.")
+    if args.batch_norm and args.layer_norm:
+        raise BadInput("give --batch-norm or --layer-norm, and not both.")
     if args.total_timesteps <= args.learning_starts:
         say("warning: the run ends before --learning-starts, so nothing will be learned.")
 
@@ -1915,7 +1993,7 @@ def in_our_words(words: list[str]) -> list[str]:
 
 def read_flags(words: list[str]) -> Data:
     """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
-    usual = defaults_for(Args(), "box", "HalfCheetahEnv")
+    usual = defaults_for(Args(), "box", "", 1_000)
     hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
     views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
     for field in dataclasses.fields(Args):

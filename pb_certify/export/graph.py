@@ -40,6 +40,9 @@ def add_layer(node: GraphParts, layer: nn.Module, x: str) -> str:
     if isinstance(layer, Normalize):
         scaled = node("Mul", node("Sub", x, layer.mean.numpy()), (layer.var + 1e-8).rsqrt().numpy())
         return node("Clip", scaled, np.float32(-10), np.float32(10))
+    if isinstance(layer, nn.RMSNorm):
+        squares = node("ReduceMean", node("Mul", x, x), axes=[1])
+        return node("Div", x, node("Sqrt", node("Add", squares, np.float32(layer.eps))))
     return node({nn.ReLU: "Relu", nn.Tanh: "Tanh"}[type(layer)], x)
 
 

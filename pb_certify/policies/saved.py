@@ -42,6 +42,7 @@ def build_deterministic(saved: dict[str, Any]) -> ContinuousPolicy | DiscretePol
     builders: dict[str, Callable[[int], nn.Module]] = {
         "Linear": lambda i: nn.utils.skip_init(nn.Linear, *reversed(weights[f"{i}.weight"].shape)),
         "Normalize": lambda i: Normalize(len(weights[f"{i}.mean"])),
+        "RMSNorm": lambda i: nn.RMSNorm(len(weights[f"{i - 1}.weight"]), 1e-5, elementwise_affine=False),
         "ReLU": lambda i: nn.ReLU(),
         "Tanh": lambda i: nn.Tanh(),
         "Table": lambda i: Table(gym.spaces.flatdim(seen), gym.spaces.flatdim(actions)),

@@ -70,7 +70,9 @@ def sac_state(parts: dict[str, Any], args: dict[str, Any], run: dict[str, Any]) 
         "targets", separate_critics(parts["targets"])
     )
     spread = parts.get("spread", dict(running=0.0, count=0, mean=0.0, var=0.0))
-    return {
+    for_box = "layer_norm" in args
+    spread = spread | ({"largest": 0.0} if for_box else {})
+    return ({"average": None} if for_box else {}) | {
         "state_dict": weights,
         "actor_optimizer": adam_state((actor, args["policy_lr"]), (alpha, args["q_lr"])),
         "critic_optimizer": adam_state((critics, args["q_lr"])),

@@ -103,6 +103,7 @@ def converted(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     if unknown := stored.keys() - RELEASED_PARTS:
         raise ValueError(f"it has the part {min(unknown)!r}, which the released scripts don't")
     args = BEHAVED_BY[script] | old["args"]
+    args.pop("onednn", None)  # it only chose a library of matrix products
     parts = {"agent": AGENTS.get(script, sac_state)(stored, args, old["run"]) | {"losses": stored["losses"]}}
     if script != "ppo_baseline":
         files = [tuple(span) for span in old["replay"]]

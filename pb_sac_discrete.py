@@ -91,18 +91,24 @@ class Args:
     """the lowest return that a whole episode can have, by the reward's definition"""
     clip_below: float | None = None
     """certify the mean of max(return, this value), which needs no floor"""
+    cost_limit: float | None = None
+    """learn to keep an episode's total info["cost"] at or below this"""
+    max_violation_rate: float | None = None
+    """the final certificate must show that at most this share of episodes pass --cost-limit, which is 0 unless given"""
     stop_when_certified: bool = False
-    """try for a certificate whenever a test looks good enough, and stop at the first to reach --threshold"""
+    """try for a certificate whenever a test looks good enough, and stop at the first PASS"""
     run_dir: str | None = None
     """where the run's files go, instead of a new folder under runs/"""
     resume: str | None = None
     """go on with the run in this folder"""
+    prior: str | None = None
+    """start from the posterior and the critics of the run in this folder, which learned a related task"""
     track: bool = False
     """log to Weights & Biases"""
 
     preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
     """auto and fast: keep the best policy; cleanrl: nothing rescaled; paper: Algorithm 1 as written"""
-    hidden_size: int = 256
+    hidden_size: int = AUTO
     """width of the two hidden layers"""
     gamma: float = AUTO
     """discount factor"""
@@ -182,9 +188,11 @@ class Args:
     """give a bound although one seed gave two different episodes; the statement says so"""
     one_scenario: bool = False
     """give a verdict although all episodes are the same; the statement says so"""
+    allow_truncation: bool = False
+    """give a bound although the environment truncates some episodes before the time limit; the statement says so"""
     eval_frequency: int = AUTO
     """steps between tests of the deterministic policy, whose best is kept; 0 for none"""
-    eval_episodes: int = 10
+    eval_episodes: int = AUTO
     """episodes in each of those tests, which no certificate counts"""
     final_policy: Literal["last", "best"] = AUTO
     """which becomes policy.pt"""
@@ -221,10 +229,20 @@ class Args:
     torch_deterministic: bool = True
     """ask cuDNN for repeatable results"""
 
-    # These three are no flags.
+    # These are no flags.
+    prior_sha256: str | None = None  # of the prior's policy.pt
     from_env_fn: bool = False  # the caller's function builds the environment, and no id does
     default_limit: bool = False  # neither the user nor the environment chose the time limit
     typed: tuple[str, ...] = ()  # --resume checks these settings even if they equal a default
+
+    @property
+    def wants_verdict(self) -> bool:
+        return self.threshold is not None or self.max_violation_rate is not None
+
+    @property
+    def tolerated(self) -> float:
+        """The share of violating episodes that training aims to stay within, which leaves a bound its room."""
+        return (self.max_violation_rate or 0) / 2
 
 
 # In --help, each of these settings opens a group.
@@ -243,6 +261,7 @@ DEFAULTS: dict[str, Data] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
         pb_trajectories=100, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width", pb_init_std=0.003,
+        hidden_size=256,
     ),
     "vector": dict(
         total_timesteps=60_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
@@ -282,6 +301,8 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         agent, buffer = SAC(args, env), ReplayBuffer(args, env)
         tester = Tester(args, env, make_env, agent.policy, cleanup)
         pac_bayes, certifier = PacBayes(args, agent.policy), Certifier(args, tester)
+        if args.prior and not args.resume:
+            take_prior(Path(args.prior), agent, pac_bayes)
         run = Run(args, env, cleanup, agent, buffer, pac_bayes=pac_bayes, certifier=certifier, seen=tester.seen)
         policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
 
@@ -290,15 +311,17 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
             if progress.is_due("cycle", args.pb_update_freq):
                 pac_bayes.cycle(agent, certifier, run)  # fit the posterior, bound its return, and inject a sample
             if run.test_is_due():
-                returns = tester.evaluate(policy, progress.step)
-                run.keep_if_best(returns)
-                if args.stop_when_certified and certifier.looks_good_enough(returns):
+                returns, violating = tester.evaluate(run.policy, progress)
+                if args.cost_limit is not None:
+                    agent.weigh_costs(buffer, too_many=violating > args.tolerated)
+                run.keep_if_best(returns, violating, args.tolerated)
+                if args.stop_when_certified and violating <= args.tolerated and certifier.looks_good_enough(returns):
                     certifier.begin_attempt(run)
             if run.finished() or (args.stop_when_certified and progress.step in certifier.attempts):
                 certificate = certifier.certify_saved_policy(pac_bayes, run)
                 if run.finished() or certificate["verdict"] == "PASS":
                     return report(certificate, run)
-                say(f"attempt {certificate['attempt']}: {certificate['verdict']}")
+                say(f"attempt {certificate['attempt']}: NOT SHOWN: {'; and '.join(shortfalls(certificate))}")
             run.pause()  # for checkpoints and signals
 
             # Play one episode, and learn on the way. All of its randomness comes from its number.
@@ -314,8 +337,9 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 obs, mask = policy.observe(next_obs, {} if terminated else info)  # a terminal state may allow nothing
                 reward = episode.add(reward, info)
                 done = terminated or truncated or len(episode.rewards) == args.max_episode_steps
-                buffer.add(obs, mask, action, reward, terminated)
-                agent.reward_scale.update(reward, terminated)
+                cost = 0.0 if args.cost_limit is None else info["cost"]
+                buffer.add(obs, mask, action, reward, terminated, cost)
+                agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
                         agent.update(buffer, rng, progress)
@@ -343,6 +367,7 @@ class SAC(nn.Module):
         self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
         self.critic_optimizer = adam(self.critics.parameters(), args.q_lr)
         self.reward_scale, self.updates = RewardScale(args), 0
+        self.multiplier = 0.3  # of costs; it starts low, or the policy would never learn to move
         self.losses: dict[str, Tensor | float] = {}  # the mean of each is logged as losses/NAME
 
     def critic_loss(self, batch: "Batch") -> Tensor:
@@ -396,6 +421,14 @@ class SAC(nn.Module):
 
         if progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
+
+    def weigh_costs(self, buffer: "ReplayBuffer", too_many: bool) -> None:
+        """A Lagrange multiplier, in mean rewards for a mean cost. It settles where one test in seven has too many
+        violations. The tests are deterministic, so the noise of exploring leaves a margin to the limit."""
+        rows = buffer.rows[: buffer.written]
+        if len(costs := rows["cost"][rows["cost"] > 0]):
+            self.multiplier = min(max(self.multiplier * math.exp(0.3 if too_many else -0.05), 1e-3), 1e3)
+            buffer.penalty = self.multiplier * float((abs(rows["reward"]).mean() or 1) / costs.mean())
 
 
 def make_policy(args: Args, env: gym.Env) -> "CategoricalActor":
@@ -597,8 +630,9 @@ class PacBayes:
 
         # Fit the posterior, starting from the prior.
         torch.manual_seed(seed_for(args.seed, "fit", k))
-        mean, std, kl = fit_posterior(agent, theta if args.pb_prior == "actor" else self.mean, self.std, obs, mask)
-        sample = torch.normal(mean, std)
+        centre = theta if args.pb_prior == "actor" else self.mean
+        mean, std, kl = fit_posterior(agent, centre, self.std, obs, mask)
+        sample, distance = torch.normal(mean, std), torch.cat([mean - centre, std - self.std]).norm().item()
 
         # Roll it out, and certify its return. The cycles' deltas add up to at most delta.
         posterior = (mean.cpu(), std.cpu()) if args.pb_rollouts == "posterior" else ()
@@ -625,12 +659,34 @@ class PacBayes:
             "mixing_time": tau,
             "r_max": r_max,
             "kl_div": kl,
+            "wasserstein": distance,  # W2, in closed form for diagonal Gaussians
             "q_value": q_value * agent.reward_scale.unit(),
             "lambda": share,
             "posterior_std": std.mean().item(),
             "env_steps": len(obs) + len(episodes.rewards),
         }
         report_cycle(certificate, metrics, run)
+
+
+def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
+    """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
+    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
+    if isinstance(agent.policy.net, Table):  # the same policy, but not so sure of itself that it would never explore
+        weights["net.weight"] = -(1 + weights["net.weight"].amax(1, keepdim=True) - weights["net.weight"]).log()
+    agent.policy.load_state_dict(weights)
+    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
+    if (folder / "posterior.pt").exists():
+        pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
+        taken.append("posterior")
+    saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {"format": 0}
+    alike = "gamma", "norm_rewards"  # what shapes the critics, and the unit of their values
+    if saved["format"] == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
+        state = saved["parts"]["agent"]
+        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
+        agent.load_state_dict(critics, strict=False)
+        restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
+        taken.append("critics")
+    say(f"from {folder}, this run takes the {', '.join(taken)}")
 
 
 def explores(args: Args, episode: int) -> bool:
@@ -677,7 +733,7 @@ class ReplayBuffer:
     transition is a row and the one before, and an episode's first row is never drawn."""
 
     # These never change, so they go to disk once. A checkpoint holds the whole of any column or attribute that you add.
-    WRITTEN_ONCE = ("obs", "action", "reward", "mask", "terminated", "first")
+    WRITTEN_ONCE = ("obs", "action", "reward", "cost", "mask", "terminated", "first")
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         features, actions = flatdim(env.observation_space), flatdim(env.action_space)
@@ -685,6 +741,7 @@ class ReplayBuffer:
             ("obs", np.int64, ()) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
             ("action", np.int64, ()),
             ("reward", np.float32, ()),
+            ("cost", np.float32, (0 if args.cost_limit is None else 1,)),
             ("mask", bool, (actions,)),
             ("terminated", bool, ()),
             ("first", bool, ()),
@@ -692,13 +749,21 @@ class ReplayBuffer:
         row = np.dtype(columns, align=True)
         require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
         self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
+        self.penalty = 0.0  # what a unit of cost takes from the reward, when a batch is drawn
         self.written = 0  # rows ever added; row n lives at n % size
         self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
     def add(
-        self, obs: Value, mask: np.ndarray, action: Value = 0, reward: float = 0, end: bool = False, first: bool = False
+        self,
+        obs: Value,
+        mask: np.ndarray,
+        action: Value = 0,
+        reward: float = 0,
+        end: bool = False,
+        cost: float = 0,
+        first: bool = False,
     ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, mask, end, first)
+        self.rows[self.written % self.size] = (obs, action, reward, cost, mask, end, first)
         self.written += 1
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -716,16 +781,20 @@ class ReplayBuffer:
         numbers, gamma = self.draw(count, rng), np.float32(self.args.gamma)
         index = numbers % self.size
         old, new = self.rows.take(index - 1), self.rows.take(index)
-        reward, discount = new["reward"], np.full(count, gamma)
+        reward, discount = self.payoff(index), np.full(count, gamma)
         for _ in range(self.args.n_step - 1):
             goes_on = (numbers + 1 < self.written) & ~self.rows["first"][(numbers + 1) % self.size]
             numbers = numbers + goes_on
-            reward = reward + goes_on * discount * self.rows["reward"][numbers % self.size]
+            reward = reward + goes_on * discount * self.payoff(numbers % self.size)
             discount = np.where(goes_on, gamma * discount, discount)
         last = self.rows.take(numbers % self.size) if self.args.n_step > 1 else new
         discount[last["terminated"]] = 0
         columns = old["obs"], old["mask"], new["action"], reward, discount, last["obs"], last["mask"]
         return Batch._make([*(torch.from_numpy(column.copy()).to(self.args.device) for column in columns), index])
+
+    def payoff(self, index: np.ndarray) -> np.ndarray:
+        rewards = self.rows["reward"][index]
+        return rewards - self.penalty * self.rows["cost"][index, 0] if self.penalty else rewards
 
     def observations(self, numbers: np.ndarray) -> Tensor:
         return torch.as_tensor(self.rows["obs"][numbers % self.size], device=self.args.device)
@@ -926,6 +995,13 @@ def mean_bound(pilot: np.ndarray, returns: np.ndarray, floor: float, delta: floa
     return "betting", None if withheld else betting_bound(pilot, returns, floor, delta)
 
 
+def episodes_for(rate: float, delta: float, least: int = 1) -> int:
+    """The fewest episodes with which a policy that violates at half of the rate passes four times in five."""
+    allowed = np.arange(2_000)  # violations; for each number, the episodes at which that many still pass
+    counts = np.maximum(np.ceil(scipy.special.bdtrin(allowed, delta, rate)), least)
+    return int(counts[scipy.special.betaincc(allowed + 1, counts - allowed, rate / 2) >= 0.8].min(initial=1e18))
+
+
 def quantile_bound(returns: np.ndarray, level: float, delta: float) -> float | None:
     """A return that all but `level` of episodes reach; None if there are too few episodes to tell."""
     rank = int((scipy.special.bdtr(np.arange(len(returns)), len(returns), level) <= delta).sum())
@@ -960,6 +1036,7 @@ class Certificate(TypedDict, total=False):
     floor: float
     floor_source: str
     below_clip: dict[str, float] | None
+    violations: Data  # under --cost-limit
     assumptions: list[str]
     warnings: list[str]
 
@@ -1008,23 +1085,26 @@ class Certifier:
 
         # Whatever speaks against an assumption withholds the bound.
         (faults, assumptions), notes = weigh(seen.doubts, args), []
-        tail = None if faults else quantile_bound(returns, 0.05, delta)  # it needs no floor
+        if args.default_limit and "attempt" in claim and (cut := int((~episodes.ended).sum())):
+            notes.append(f"the default limit of 1,000 steps cut {cut:,} episodes short; set --max-episode-steps")
+            faults += notes if args.wants_verdict else []
+        tail = None if faults else quantile_bound(returns, 0.05, delta)  # neither this nor the next needs a floor
+        if args.cost_limit is not None and "attempt" in claim:
+            over = int((episodes.costs[-count:] > args.cost_limit).sum())
+            share = None if faults else 1 - clopper_pearson(count - over, count, delta)
+            violations = dict(limit=args.cost_limit, episodes=over, upper_bound=share, at_most=args.max_violation_rate)
+            claim = claim | Certificate(violations=violations)
         if broken := self.broken_floor(progress) or (bound is None and f"an episode returned less than {floor:.8g}"):
             faults.append(f"{broken}; a floor must come from the reward's definition, not from the returns seen")
         if clipped and not known:
             cure = "give --reward-min, or for the final certificate --return-min or --clip-below"
             faults.append(f"an episode returned {returns.min():.8g}, below a clip that nobody asked for; {cure}")
-        if args.default_limit and "attempt" in claim and (cut := int((~episodes.ended).sum())):
-            notes.append(f"the default limit of 1,000 steps cut {cut:,} episodes short; set --max-episode-steps")
-            faults += notes if args.threshold is not None else []
-        bound, threshold = None if faults else bound, claim.get("threshold")
-        passed = bound is not None and threshold is not None and bound >= threshold
 
         reason = "as you declared" if source == "declared" else "as the environment's tables show"
         on_floor = [] if source == "clipped" else [f"no episode can return less than {round_down(floor)} ({reason})"]
         content = provenance() | {"statement": "", "threshold": None, "policy_sha256": None, **claim} | {
-            "verdict": None if threshold is None else "PASS" if passed else "NOT SHOWN",
-            "lower_bound": bound,
+            "verdict": None,
+            "lower_bound": None if faults else bound,
             "withheld": "; and ".join(faults) or None,
             "method": method,
             "quantile": {"level": 0.05, "lower_bound": tail},
@@ -1042,7 +1122,9 @@ class Certifier:
             **{name: getattr(args, name) for name in ("env_id", "env_kwargs", "from_env_fn", "seed")},
         }  # fmt: skip
         certificate = typing.cast(Certificate, content)
-        certificate["statement"] = in_words(certificate, args)
+        certificate["statement"] = in_words(certificate, args, self.tester.env)
+        if args.wants_verdict and "attempt" in claim:  # PASS needs all claims, so each may have the whole delta
+            certificate["verdict"] = "NOT SHOWN" if shortfalls(certificate) else "PASS"
         return certificate
 
     def looks_good_enough(self, returns: np.ndarray) -> bool:
@@ -1071,6 +1153,8 @@ class Certifier:
             claim.update({"attempt": k, "threshold": args.threshold, "policy_sha256": sha256_of(path)})
             if args.stop_when_certified:  # the attempts' shares add up to at most delta
                 claim.update({"delta": args.delta / (k * (k + 1)), "delta_of_all": args.delta})
+            if args.max_violation_rate:
+                count = episodes_for(args.max_violation_rate, claim["delta"], least=count)
             say(f"testing the saved policy on {count:,} new episodes")
             episodes = self.tester.test(run, read_policy(path), ("final", k), pilot_size(count) + count, limit)
             self.certificate = self.certify(claim, episodes, count, run.progress)
@@ -1099,23 +1183,49 @@ def confidence(delta: float) -> str:
     return round_down(float(100 - 100 * decimal.Decimal(repr(delta))), digits) + "%"
 
 
-def in_words(c: Certificate, args: Args) -> str:
+def percent_up(share: float) -> str:
+    return round_down(-100 * share, 3).removeprefix("-") + "%"
+
+
+def shortfalls(c: Certificate) -> list[str]:
+    """Each claim that the certificate does not show, and by how much."""
+    short, bound, threshold, violations = [], c["lower_bound"], c["threshold"], c.get("violations", {})
+    if threshold is not None and not (bound is not None and bound >= threshold):
+        by = "" if bound is None else f", by {threshold - bound:,.4g}"
+        short.append(f"the certificate does not reach the threshold of {threshold}{by}")
+    share, rate = violations.get("upper_bound"), violations.get("at_most")
+    if rate is not None and not (share is not None and share <= rate):
+        by = "withheld" if share is None else f"{percent_up(share)}, from {violations['episodes']:,} violations"
+        short.append(f"at most {100 * rate:g}% of episodes may pass the cost limit, and the bound is {by}")
+    return short
+
+
+def in_words(c: Certificate, args: Args, env: gym.Env) -> str:
     who = "a policy drawn from the posterior"
     if c["subject"] == "policy":
         who = f"the actor frozen at step {c['global_step']:,}" if "cycle" in c else "this policy"
     where = args.env_id + (" as your env_fn builds it" if args.from_env_fn else "")
     where += f" with {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
+    changers = [type(layer).__name__ for layer in wrappers(env) if isinstance(layer, gym.RewardWrapper)]
+    where += f", with rewards as changed by {' and '.join(changers)}" if changers else ""
+    where += f", {env.metadata['scope']}" if "scope" in env.metadata else ""
     discount = "undiscounted" if c["gamma"] == 1 else f"discounted by {c['gamma']}"
     what = f"the average return of {who} on {where} (up to {c['horizon']:,} steps, {discount})"
     what += f", clipped as max(return, {c['floor']:.12g})," if c["below_clip"] else ""
+    sure, share = f"with {confidence(c['delta'])} confidence", c.get("violations", {}).get("upper_bound")
     if c["lower_bound"] is None:
-        return f"No bound on {what} is given: {c['withheld']}."
-    text = f"With {confidence(c['delta'])} confidence, {what} is at least {round_down(c['lower_bound'])}"
+        text = f"No bound on {what} is given: {c['withheld']}"
+        if share is None:
+            return text + "."
+    else:
+        text = f"{sure.capitalize()}, {what} is at least {round_down(c['lower_bound'])}"
+    if share is not None:
+        text += f". Separately, {sure}, at most {percent_up(share)} of episodes cost more than {args.cost_limit:g}"
     if c["assumptions"]:
         text += f", assuming that {' and that '.join(c['assumptions'])}"
-    if c["below_clip"]:
-        share = round_down(-100 * c["below_clip"]["upper_bound"], 3).removeprefix("-")  # an upper bound rounds up
-        text += f"; separately, at most {share}% of episodes return less than {c['floor']:.12g}"
+    if c["below_clip"] and c["lower_bound"] is not None:
+        clipped = percent_up(c["below_clip"]["upper_bound"])
+        text += f"; separately, at most {clipped} of episodes return less than {c['floor']:.12g}"
     if "delta_of_all" in c:
         text += f"; this is attempt {c['attempt']} of a run that tries until it passes, "
         text += f"and all of its attempts hold together with {confidence(c['delta_of_all'])} confidence"
@@ -1123,6 +1233,15 @@ def in_words(c: Certificate, args: Args) -> str:
         text += f"; this is the run's final certificate number {tries}, "
         text += f"and all {tries} hold together with {confidence(min(1.0, tries * c['delta']))} confidence"
     return text + "."
+
+
+def overheads(args: Args) -> str:
+    limit, count, drawn = args.max_episode_steps, args.cert_episodes, args.pb_trajectories
+    cycle = 2_000 + (pilot_size(drawn) + drawn) * min(args.pb_horizon, limit)
+    parts = [f"{cycle:,} for a cycle every {args.pb_update_freq:,}"] if args.pb_update_freq else []
+    parts += [f"{args.eval_episodes * limit:,} for a test every {args.eval_frequency:,}"] if args.eval_frequency else []
+    parts += [f"{(pilot_size(count) + count) * limit:,} for a final certificate"]
+    return f"steps beside training, if episodes last their whole time: {'; '.join(parts)}"
 
 
 def report_cycle(c: Certificate, metrics: dict[str, float], run: "Run") -> None:
@@ -1140,7 +1259,8 @@ def report_cycle(c: Certificate, metrics: dict[str, float], run: "Run") -> None:
 
 def final_metrics(c: Certificate) -> Data:
     tail = c["quantile"]["lower_bound"]
-    return prefixed("final", {"lower_bound": c["lower_bound"], "mean_return": c["mean_return"], "quantile": tail})
+    metrics = {"lower_bound": c["lower_bound"], "mean_return": c["mean_return"], "quantile": tail}
+    return prefixed("final", metrics | ({"violating": c["violations"]["upper_bound"]} if "violations" in c else {}))
 
 
 def report(c: Certificate, run: "Run") -> int:
@@ -1152,12 +1272,16 @@ def report(c: Certificate, run: "Run") -> int:
     if (tail := c["quantile"]["lower_bound"]) is not None:
         sure = confidence(c["delta"])
         say(f"Separately, with {sure} confidence, at least 95% of such episodes return {round_down(tail)} or more.")
-    if c["verdict"]:
-        reach = "reaches" if c["verdict"] == "PASS" else "does not reach"
-        clipped = ", for clipped returns," if c["floor_source"] == "clipped" else ""
-        say(f"{c['verdict']}: the certificate{clipped} {reach} the threshold of {c['threshold']}.")
+    if c["verdict"] == "NOT SHOWN":
+        say(f"NOT SHOWN: {'; and '.join(shortfalls(c))}.")
+    elif c["verdict"]:
+        shown = [] if c["threshold"] is None else [f"reaches the threshold of {c['threshold']}"]
+        clipped = ", for clipped returns," if shown and c["floor_source"] == "clipped" else ""
+        if rate := c.get("violations", {}).get("at_most"):
+            shown.append(f"shows that at most {100 * rate:g}% of episodes pass the cost limit")
+        say(f"PASS: the certificate{clipped} {', and '.join(shown)}.")
     say(f"The policy (policy.pt) and its certificate (certificate.json) are in {run.dir}")
-    return 3 if c["verdict"] == "NOT SHOWN" or c["lower_bound"] is None else 0
+    return 0 if c["verdict"] == "PASS" or (not c["verdict"] and c["lower_bound"] is not None) else 3
 
 
 # -------------------------------------------------------------------------------- test episodes, and their independence
@@ -1168,6 +1292,8 @@ class Episode(NamedTuple):
     masks: list[np.ndarray]
     rewards: list[float]
     ended: bool  # by itself, and not by the horizon
+    early: bool  # truncated, and by no time limit
+    cost: float
 
 
 def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
@@ -1181,11 +1307,13 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
             raw_obs, reward, terminated, truncated, info = env.step(action)
             observations.append(obs)
             masks.append(mask)
-            rewards.append(finite_reward(reward))
+            rewards.append(finite(reward))
             done = bool(terminated or truncated)
     except RunError as error:
         raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
-    return Episode(observations, masks, rewards, done)
+    timed_out = any((layer._elapsed_steps or 0) >= layer._max_episode_steps for layer in time_limits(env))
+    early = not (terminated or timed_out or len(rewards) == horizon)
+    return Episode(observations, masks, rewards, done, early, info.get("cost_so_far", 0.0))
 
 
 def share_a_world(env: gym.Env, other: gym.Env, policy: Policy, seed: int) -> bool:
@@ -1205,13 +1333,15 @@ class Episodes(NamedTuple):
     rewards: np.ndarray  # of all episodes, end to end
     lengths: np.ndarray
     ended: np.ndarray
+    early: np.ndarray
+    costs: np.ndarray
 
 
 def play_episodes(
     env: gym.Env, numbers: Iterable[int], policy: Policy, key: tuple, horizon: int, posterior: Sequence[Tensor] = ()
 ) -> Episodes:
     """Episode i depends on (key, i) alone. Given a posterior's mean and std, each episode draws its own weights."""
-    policy, rewards, ended = frozen(policy), [], []
+    policy, rewards, ends = frozen(policy), [], []
     with one_thread():
         for i in numbers:
             if posterior:
@@ -1219,15 +1349,15 @@ def play_episodes(
                 vector_to_parameters(torch.normal(posterior[0], posterior[1], generator=generator), policy.parameters())
             episode = play(env, policy, (*key, i), horizon)
             rewards.append(np.array(episode.rewards))
-            ended.append(episode.ended)
-    return Episodes(np.concatenate(rewards), np.array([len(each) for each in rewards]), np.array(ended))
+            ends.append((len(episode.rewards), episode.ended, episode.early, episode.cost))
+    return Episodes(np.concatenate(rewards), *map(np.array, zip(*ends, strict=True)))
 
 
 def play_trial(env: gym.Env, number: int, policy: Policy, args: Args) -> tuple[bytes, tuple[float, ...]]:
-    """A trial episode's observations and rewards, in a form that can be compared."""
+    """A trial episode's observations, cost and rewards, in a form that can be compared."""
     with one_thread():
         episode = play(env, policy, (args.seed, "trial", number), args.max_episode_steps)
-    return np.array(episode.observations).tobytes(), tuple(episode.rewards)
+    return np.append(episode.observations, episode.cost).tobytes(), tuple(episode.rewards)
 
 
 @contextlib.contextmanager
@@ -1274,7 +1404,8 @@ def weigh(doubts: dict[str, str], args: Args) -> tuple[list[str], list[str]]:
     """
     flags = {
         "--assume-independent": (args.assume_independent, "episodes are independent"),
-        "--one-scenario": (args.one_scenario or args.threshold is None, "there is only one scenario"),
+        "--allow-truncation": (args.allow_truncation, "an episode that the environment truncates is complete"),
+        "--one-scenario": (args.one_scenario or not args.wants_verdict, "there is only one scenario"),
         "--no-action-mask": (not args.action_mask, "the policy may play actions that the environment forbids"),
     }
     faults, assumptions = [], []
@@ -1291,7 +1422,7 @@ class Tester:
     """Plays test episodes, between those of training. A bound needs each to depend on its seed and on nothing else.
 
     One rule for an environment that speaks against that, in the trials at the start or when episodes are played again
-    after a test: there is no bound, unless a flag takes the doubt on. With --threshold, a start in doubt is refused.
+    after a test: there is no bound, unless a flag takes the doubt on. For a verdict, a start in doubt is refused.
     """
 
     def __init__(
@@ -1320,7 +1451,7 @@ class Tester:
         elif not args.action_mask and gives_masks(env, info):
             self.doubts["--no-action-mask"] = "its masks were ignored"
         faults = "; and ".join(weigh(self.doubts, args)[0])
-        if faults and args.threshold is not None:
+        if faults and args.wants_verdict:
             raise BadInput(f"there can be no verdict: {faults}.")
         if faults:
             warn(f"this run will train, but give no bound: {faults}")
@@ -1360,13 +1491,28 @@ class Tester:
         whole = episodes.ended | (horizon == self.args.max_episode_steps)
         returns = discounted_returns(episodes.rewards, episodes.lengths, 1.0)
         self.seen.note(episodes.rewards.min(), episodes.rewards.max(), returns[whole].tolist())
+        longest = episodes.lengths.max() if self.args.default_limit else horizon  # it may keep a time limit of its own
+        if (length := episodes.lengths[episodes.early].min(initial=longest)) < longest:
+            self.seen.doubts["--allow-truncation"] = f"the environment truncated an episode after {length:,} steps"
         return episodes
 
-    def evaluate(self, policy: Policy, step: int) -> np.ndarray:
-        """The returns of a test that may choose the policy or the moment, and so is never counted."""
-        args, limit = self.args, self.args.max_episode_steps
-        episodes = play_episodes(self.env, range(args.eval_episodes), policy, (args.seed, "eval", step), limit)
-        return discounted_returns(*self.noted(episodes, limit)[:2], 1.0)
+    def evaluate(self, policy: Policy, progress: "Progress") -> tuple[np.ndarray, float]:
+        """A test that may choose the policy or the moment, and so is never counted: its returns, and the share of its
+        episodes that pass --cost-limit."""
+        args, limit, rate = self.args, self.args.max_episode_steps, self.args.max_violation_rate
+
+        def test(count: int) -> tuple[np.ndarray, float]:
+            key = args.seed, "eval", progress.step
+            episodes = self.noted(play_episodes(self.env, range(count), policy, key, limit), limit)
+            violating = 0.0 if args.cost_limit is None else float(np.mean(episodes.costs > args.cost_limit))
+            return discounted_returns(episodes.rewards, episodes.lengths, 1.0), violating
+
+        returns, violating = test(args.eval_episodes)
+        to_beat = -math.inf if progress.best_excess else progress.best_test[0]
+        to_beat = args.threshold if args.stop_when_certified and args.threshold is not None else to_beat
+        if rate and violating <= args.tolerated and returns.mean() >= to_beat and len(returns) < 3 / rate:
+            return test(math.ceil(3 / rate))  # fewer can't tell a rare violation from none
+        return returns, violating
 
     def visit_states(self, policy: Policy, k: int, horizon: int, count: int = 2_000) -> tuple[Tensor, ...]:
         """States and masks from fresh episodes of the actor, and the row at which each episode starts."""
@@ -1383,7 +1529,9 @@ class Tester:
         self, run: "Run", policy: Policy, key: tuple, count: int, horizon: int, posterior: Sequence[Tensor] = ()
     ) -> Episodes:
         """The episodes of a certificate, in the order of their numbers and not as they finish."""
-        options: Data = dict(policy=frozen(policy), key=(self.args.seed, *key), horizon=horizon, posterior=posterior)
+        unseen = [self.args.prior_sha256] if self.args.prior else []  # by the prior's run, even with the same seed
+        options: Data = dict(policy=frozen(policy), key=(self.args.seed, *key, *unseen), horizon=horizon)
+        options["posterior"] = posterior
         if key[0] == "cycle" and tables_match_step(self.env):
             return self.noted(sample_sepsis(self.env, range(count), **options), horizon)
         job: Callable[..., Episodes] = functools.partial(play_episodes, **options)
@@ -1402,6 +1550,7 @@ class Tester:
         if "--assume-independent" not in self.doubts:
             again = self.noted(job(self.training_env, picks.tolist()), horizon)
             repeats = np.array_equal(again.rewards, np.concatenate([rewards[i] for i in picks]))
+            repeats &= np.array_equal(again.costs, episodes.costs[picks])
             if not repeats or {self.trial(env, 0) for env in (self.env, self.training_env)} != {self.trials[0]}:
                 self.doubts["--assume-independent"] = "a seed gave another episode after a test than before"
         self.seen.doubts |= self.doubts
@@ -1497,7 +1646,8 @@ def sample_sepsis(
         following = outcomes[edges.searchsorted(state * actions + action + rng.uniform(1e-11, 1, len(live)))]
         rewards[live, t], lengths[live] = tables["r_mat"][state, action, following], t + 1
         live, state = live[~terminal[following]], following[~terminal[following]]
-    return Episodes(rewards[np.arange(horizon) < lengths[:, None]], lengths, ~np.isin(np.arange(count), live))
+    ended, none = ~np.isin(np.arange(count), live), np.zeros(count, bool)
+    return Episodes(rewards[np.arange(horizon) < lengths[:, None]], lengths, ended, early=none, costs=none)
 
 
 # --------------------------------------------------------------------------------------------------------- environments
@@ -1532,11 +1682,11 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
     return features.ravel()
 
 
-def finite_reward(reward: Value) -> float:
+def finite(value: Value, name: str = "reward") -> float:
     with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(value := float(reward.item() if isinstance(reward, np.ndarray) else reward)):
-            return value
-    raise RunError(f"the environment gave a reward of {reward}, which is not one finite number")
+        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
+            return number
+    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
 
 
 class Reader:
@@ -1613,20 +1763,55 @@ def kind_of(env: gym.Env) -> str:
     return "table" if isinstance(env.observation_space, Discrete) else "vector"
 
 
+class FiveValues(gym.Wrapper):
+    """Where a step has a cost after its reward, as in Safety-Gymnasium, this moves it to info["cost"]."""
+
+    def step(self, action: Value) -> Value:
+        values: Value = self.env.step(action)
+        if len(values) == 5:
+            return values
+        if len(values) != 6 or np.asarray(values[3:5]).dtype != bool:
+            raise RunError("a step must return (obs, reward, terminated, truncated, info), or a cost after the reward")
+        obs, reward, cost, terminated, truncated, info = values
+        if "cost" in info and not np.allclose(info["cost"], cost, rtol=1e-6, atol=0, equal_nan=True):
+            raise RunError(f"a step gave a cost of {cost}, and {info['cost']} for info['cost']: rename the second")
+        return obs, reward, terminated, truncated, {**info, "cost": cost}
+
+
+class Costs(gym.Wrapper):
+    """Under --cost-limit, every step must give a cost: a missing one is never taken for 0. Adds their sum so far."""
+
+    def reset(self, *, seed: int | None = None, options: Data | None = None) -> tuple[Value, Data]:
+        self.total = 0.0
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: Value) -> Value:
+        *outcome, info = self.env.step(action)
+        own = info.get("final_info") or info  # an environment that resets itself moves its last step's info there
+        if "cost" not in own:
+            raise RunError('--cost-limit needs info["cost"] at every step, as 0 if need be, and a step gave none')
+        cost = finite(own["cost"], "cost")
+        self.total += cost
+        return *outcome, {**info, "cost": cost, "cost_so_far": self.total}
+
+
 STANDARD_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # those of gym.make
 
 
 def wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+    return [env] * (type(env) not in (FiveValues, Costs)) + wrappers(env.env) if isinstance(env, gym.Wrapper) else []
 
 
 def wrapper_names(env: gym.Env) -> list[str]:
     return [type(layer).__name__ for layer in wrappers(env) if not isinstance(layer, MaskInInfo)]
 
 
+def time_limits(env: gym.Env) -> list[gym.wrappers.TimeLimit]:
+    return [layer for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
+
+
 def time_limit(env: gym.Env) -> int | None:
-    limits = [layer._max_episode_steps for layer in wrappers(env) if isinstance(layer, gym.wrappers.TimeLimit)]
-    return min(limits, default=None)
+    return min((layer._max_episode_steps for layer in time_limits(env)), default=None)
 
 
 def make_by_id(env_id: str, **options: Value) -> gym.Env:
@@ -1658,11 +1843,16 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
             raise
         flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
         raise BadInput(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.") from None
+    for layer in wrappers(env):  # these two read a step, and the user's own wrappers get what they got before
+        if type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.PassiveEnvChecker):
+            layer.env = FiveValues(layer.env)
+    env = env if type(env) is gym.wrappers.TimeLimit else FiveValues(env)
     env.reset(seed=0)
     try:
         env.reset(seed=2**63 - 1)
     except Exception:  # it hands its seed to np.random.seed, or to C
         vars(env.unwrapped)["short_seeds"] = True
+    env = env if args.cost_limit is None else Costs(env)
     by_method = env.has_wrapper_attr("action_masks") and not shows_mask(env.observation_space)
     return MaskInInfo(env) if by_method and args.action_mask is not False else env
 
@@ -1686,7 +1876,7 @@ class Tally:
         self.rewards, self.extras = list[float](), dict[str, float]()
 
     def add(self, reward: Value, info: Data) -> float:
-        self.rewards.append(number := finite_reward(reward))
+        self.rewards.append(number := finite(reward))
         self.extras.pop("is_success", None)
         for name in "cost", "is_success":
             if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):
@@ -1707,6 +1897,7 @@ class Progress:
     unlogged: list[dict[str, float]] = dataclasses.field(default_factory=list)  # episodes that are in no row yet
     worst_episode: tuple[float, int] = (math.inf, 0)  # its return, and the step at which it ended
     best_test: tuple[float, int] = (-math.inf, 0)  # its mean return, and its step
+    best_excess: float = 1.0  # its share of violating episodes, beyond what is tolerated
     best_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
     def share_of(self, steps: int, episodes: int | None) -> float:
@@ -1730,6 +1921,7 @@ class Run:
         self.buffer = buffer
         self.parts: dict[str, object] = {"agent": agent, "buffer": buffer, **parts}
         self.progress = Progress((args.total_timesteps, args.total_episodes), uuid.uuid4().hex[:12])
+        self.progress.last = {"test": -1} if args.prior else {}  # so the prior is tested at once
         self.probes = first_observations(env, args.seed)  # now, as the environment may fail later
         if args.resume:
             lock(self.dir, cleanup)
@@ -1750,6 +1942,7 @@ class Run:
         write_json(self.dir / "config.json", settings_of(args) | provenance())
         preset = f" with --preset {args.preset}" if args.preset != "auto" else ""
         say(f"{SCRIPT} on {args.env_id}{preset}, from step {self.progress.step:,}, in {self.dir}")
+        say(overheads(args))
         self.meter = Speedometer(self.progress, self.share_done(), cleanup)
         torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
 
@@ -1796,11 +1989,14 @@ class Run:
             every > 0 and self.finished() and progress.last.get("test") != progress.step
         )
 
-    def keep_if_best(self, returns: np.ndarray) -> None:
-        progress, mean = self.progress, float(returns.mean())
-        self.log({"eval/mean_return": mean})
+    def keep_if_best(self, returns: np.ndarray, violating: float, tolerated: float) -> None:
+        """The highest return of those that keep the cost limit; until one does, the fewest violations."""
+        progress, mean, excess = self.progress, float(returns.mean()), max(violating - tolerated, 0.0)
+        of_costs = {"eval/violating": violating, "charts/multiplier": self.agent.multiplier}
+        self.log({"eval/mean_return": mean} | ({} if self.args.cost_limit is None else of_costs))
         progress.last["test"] = progress.step
-        if mean >= progress.best_test[0]:
+        if (-excess, mean) >= (-progress.best_excess, progress.best_test[0]):
+            progress.best_excess = excess
             policy = frozen(self.policy)
             progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
             write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
@@ -2030,7 +2226,9 @@ def policy_content(policy: Policy, run: Run) -> Data:
         "action_space": describe_space(env.action_space),
         "wrappers": wrapper_names(env),
         "settings": {
-            name: value for name, value in settings_of(args).items() if name not in [*FREE, "run_dir", "resume"]
+            name: value
+            for name, value in settings_of(args).items()
+            if name not in [*FREE, "run_dir", "resume", "prior"]
         },
         "probes": {
             "observations": env.observation_space.to_jsonable(run.probes),
@@ -2044,14 +2242,19 @@ def policy_content(policy: Policy, run: Run) -> Data:
     return plain | {"weights": without_prefix(policy.state_dict())}
 
 
+def shape_of(saved: Data) -> Data:
+    """The settings that a saved policy's layers show."""
+    width = next(len(weight) for weight in saved["weights"].values() if weight.ndim == 2)
+    return {} if saved["layers"] == ["Table"] else dict(hidden_size=width, norm_obs="Normalize" in saved["layers"])
+
+
 def read_policy(path: Path) -> Policy:
     saved, spaces = read_torch(path), gym.Env[Value, Value]()
     try:
         spaces.observation_space = build_space(saved["observation_space"])
         spaces.action_space = build_space(saved["action_space"])
-        width = next((len(weight) for weight in saved["weights"].values() if weight.ndim == 2), 0)
-        shown = dict(hidden_size=width, norm_obs="Normalize" in saved["layers"], action_mask=saved["action_mask"])
-        settings = shown | saved.get("settings", {}) | {"device": "cpu"}  # the first release saved none
+        shown = shape_of(saved) | {"action_mask": saved["action_mask"]}  # the first release saved no settings
+        settings = shown | saved.get("settings", {}) | {"device": "cpu"}
         with torch.random.fork_rng(devices=[]):
             policy = make_policy(Args(**{name: settings[name] for name in settings.keys() & vars(Args())}), spaces)
         names = {name.removeprefix("net."): name for name in policy.state_dict()}
@@ -2269,7 +2472,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
-FREE += ["assume_independent", "one_scenario"]
+FREE += ["assume_independent", "one_scenario", "allow_truncation"]
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
@@ -2279,6 +2482,10 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
         args = resumed(args)
     elif args.run_dir:
         require_no_run(Path(args.run_dir))
+    require(args, "delta", lambda x: 0 < x < 0.5, "between 0 and 0.5 (0.05 gives 95% confidence)")
+    require(args, "max_violation_rate", lambda x: 1e-12 <= x < 1, "a share above 0 and below 1 (0.01 for 1%)")
+    if args.max_violation_rate is not None and args.cost_limit is None:
+        args = dataclasses.replace(args, cost_limit=0.0)
     if env_fn and args.env_kwargs:
         raise BadInput("env_kwargs would not reach the environment: pass them inside env_fn.")
     require(args, "max_episode_steps", lambda x: x >= 1, "at least 1")
@@ -2287,12 +2494,14 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
     env = cleanup.enter_context(open_env(args, env_fn, **({"render_mode": "rgb_array"} if args.capture_video else {})))
     make_env = functools.partial(open_env, args, env_fn)
     check_env(args, env)
-    args = settled(args, env)
+    args = settled(fitted_to_prior(args, env) if args.prior and not args.resume else args, env)
     check_settings(args, env)
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     if args.norm_obs is AUTO:
         args = dataclasses.replace(args, norm_obs=kind_of(env) != "table" and has_large_features(args, env))
+    if args.cost_limit is not None:
+        check_costs(args, env)
     torch.manual_seed(seed_for(args.seed, "weights"))
     return args, env, make_env
 
@@ -2356,12 +2565,16 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
         values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
     if args.alpha is not AUTO:
         values["alpha_decay"] = 1.0  # the user's alpha stays as given
-    if args.eval_frequency == 0:
-        values["final_policy"] = "last"
-    best = (args.final_policy or values["final_policy"]) == "best"
     often = max(10 * limit, 5_000)  # so that tests take no more steps than training
     seldom = max(often, (args.total_timesteps or values["total_timesteps"]) // 40)
-    values["eval_frequency"] = often if args.stop_when_certified else seldom if best else 0
+    values["eval_episodes"] = 10
+    if args.cost_limit is not None:  # the tests then steer the multiplier
+        often = seldom = max(10 * limit, 1_000)
+        values |= dict(final_policy="best", eval_episodes=often // limit)
+    if args.eval_frequency == 0:
+        values["final_policy"] = "last"
+    needs_tests = (args.final_policy or values["final_policy"]) == "best" or args.cost_limit is not None
+    values["eval_frequency"] = often if args.stop_when_certified else seldom if needs_tests else 0
     return {"max_episode_steps": limit, "cert_episodes": min(max(200_000 // limit, 200), 1_000)} | values
 
 
@@ -2374,8 +2587,15 @@ def settled(args: Args, env: gym.Env) -> Args:
     simulator, limit = type(env.unwrapped), time_limit(env)
     sepsis = kind_of(env) == "table" and simulator.__module__.startswith("icu_sepsis.")
     values = defaults_for(args, kind_of(env), "sepsis" if sepsis else "", args.max_episode_steps or limit or 1_000)
+    if rate := args.max_violation_rate:
+        needed = episodes_for(rate, args.delta / 2 if args.stop_when_certified else args.delta)
+        if needed > (args.cert_episodes or min(10**6, 10**8 // values["max_episode_steps"])):
+            raise BadInput(
+                f"that rate needs {needed:,} test episodes: allow a higher one, or --cert-episodes {needed}."
+            )
+        values["cert_episodes"] = max(values["cert_episodes"], needed)
     chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO}
-    if args.threshold is not None and args.action_mask is AUTO and not values["action_mask"]:
+    if args.wants_verdict and args.action_mask is AUTO and not values["action_mask"]:
         raise BadInput("--preset paper ignores masks: for a verdict, give --action-mask or --no-action-mask.")
     if not limit and not args.max_episode_steps:
         chosen["default_limit"] = True
@@ -2387,11 +2607,33 @@ def settled(args: Args, env: gym.Env) -> Args:
     return dataclasses.replace(args, **chosen, run_dir=args.run_dir or f"runs/{name}")
 
 
+def fitted_to_prior(args: Args, env: gym.Env) -> Args:
+    """The settings with the prior's hash, and with those that shape its actor."""
+    path = Path(str(args.prior), "policy.pt")
+    saved = read_torch(path)
+    read_policy(path)
+    spaces = [build_space(saved[name]) for name in ("observation_space", "action_space")]
+    seen, ours = spaces[0], env.observation_space  # the bounds of its features may differ
+    if spaces[1] != env.action_space or (seen != ours and not (isinstance(seen, Box) and seen.shape == ours.shape)):
+        raise BadInput(f"the prior's spaces are {spaces}, and the environment's {[ours, env.action_space]}.")
+    shape = shape_of(saved)
+    if clash := [name for name, value in shape.items() if getattr(args, name) not in (value, getattr(Args, name))]:
+        raise BadInput(f"the prior has {flag(clash[0])} {shape[clash[0]]}: leave that flag out.")
+    return dataclasses.replace(args, **shape, prior_sha256=sha256_of(path))
+
+
 def has_large_features(args: Args, env: gym.Env) -> bool:
     """Whether a feature averages over 1,000 in a trial. Without --norm-obs, it would drown out the others."""
     torch.manual_seed(seed_for(args.seed, "weights"))
     trial = play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), min(args.max_episode_steps, 100))
     return bool(np.abs(trial.observations).mean(0, dtype=float).max() > 1_000)
+
+
+def check_costs(args: Args, env: gym.Env) -> None:
+    try:
+        play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), args.max_episode_steps)
+    except Exception as error:
+        raise BadInput(f"a trial episode failed with a {type(error).__name__}: {error}") from None
 
 
 def check_env(args: Args, env: gym.Env) -> None:
@@ -2443,11 +2685,12 @@ def check_settings(args: Args, env: gym.Env) -> None:
     counts = "threads total_timesteps total_episodes checkpoint_frequency log_frequency eval_episodes hidden_size"
     require(args, counts, lambda x: x >= 1, "at least 1")
     require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
-    needs_tests = args.final_policy == "best" or args.stop_when_certified
+    needs_tests = args.final_policy == "best" or args.stop_when_certified or args.cost_limit is not None
     require(args, "eval_frequency", lambda x: x >= needs_tests, "0 or more, and above 0 for flags that need tests")
     require_memory(64 * args.hidden_size**2, "A network", "lower --hidden-size")
     require(args, "batch_size target_network_frequency", lambda x: x >= 1, "at least 1")
     require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
+    require(args, "cost_limit", lambda x: x >= 0, "0 or more")
     require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
     require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
     require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
@@ -2459,7 +2702,6 @@ def check_settings(args: Args, env: gym.Env) -> None:
     require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
     require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")
     require(args, "pb_update_freq pb_workers pb_beta", lambda x: x >= 0, "0 or more")
-    require(args, "delta", lambda x: 0 < x < 0.5, "between 0 and 0.5 (0.05 gives 95% confidence)")
     require(args, "reward_min return_min clip_below threshold", math.isfinite, "a finite number")
     steps = args.pb_trajectories * min(args.pb_horizon, args.max_episode_steps)
     require_memory(32 * steps + 64 * args.cert_episodes, "A test", "lower --pb-trajectories or --cert-episodes")
@@ -2624,7 +2866,7 @@ def read_flags(words: list[str]) -> Data:
             default = f"{usual[field.name]} on {Args.env_id}"
         hint = tyro.conf.arg(help_behavior_hint="" if default is None else f"(default: {default})")
         kind: Value = str if field.name == "env_kwargs" else field.type
-        if field.name not in ("from_env_fn", "default_limit", "typed"):
+        if field.name not in ("prior_sha256", "from_env_fn", "default_limit", "typed"):
             views[title][field.name] = field.name, Annotated[kind | None, tyro.conf.DisallowNone, hint], None
     make = functools.partial(dataclasses.make_dataclass, bases=(Args,), namespace={"__doc__": " "})
     members = [(title, make(title, view.values())) for title, view in views.items()]

@@ -563,7 +563,7 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
             action = policy.to_env(policy.best(policy.outputs(obs), mask))
             raw_obs, reward, terminated, truncated, info = env.step(action)
             observations.append(obs)
-            rewards.append(finite_reward(reward))
+            rewards.append(finite(reward))
             done = bool(terminated or truncated)
     except RunError as error:
         raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
@@ -635,11 +635,11 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
     return features.ravel()
 
 
-def finite_reward(reward: Value) -> float:
+def finite(value: Value, name: str = "reward") -> float:
     with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(value := float(reward.item() if isinstance(reward, np.ndarray) else reward)):
-            return value
-    raise RunError(f"the environment gave a reward of {reward}, which is not one finite number")
+        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
+            return number
+    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
 
 
 class Reader:
@@ -715,11 +715,26 @@ def kind_of(env: gym.Env) -> str:
     return "table" if isinstance(env.observation_space, Discrete) else "vector"
 
 
+class FiveValues(gym.Wrapper):
+    """Where a step has a cost after its reward, as in Safety-Gymnasium, this moves it to info["cost"]."""
+
+    def step(self, action: Value) -> Value:
+        values: Value = self.env.step(action)
+        if len(values) == 5:
+            return values
+        if len(values) != 6 or np.asarray(values[3:5]).dtype != bool:
+            raise RunError("a step must return (obs, reward, terminated, truncated, info), or a cost after the reward")
+        obs, reward, cost, terminated, truncated, info = values
+        if "cost" in info and not np.allclose(info["cost"], cost, rtol=1e-6, atol=0, equal_nan=True):
+            raise RunError(f"a step gave a cost of {cost}, and {info['cost']} for info['cost']: rename the second")
+        return obs, reward, terminated, truncated, {**info, "cost": cost}
+
+
 STANDARD_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # those of gym.make
 
 
 def wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+    return [env] * (type(env) is not FiveValues) + wrappers(env.env) if isinstance(env, gym.Wrapper) else []
 
 
 def wrapper_names(env: gym.Env) -> list[str]:
@@ -763,6 +778,10 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
             raise
         flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
         raise BadInput(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.") from None
+    for layer in wrappers(env):  # these two read a step, and the user's own wrappers get what they got before
+        if type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.PassiveEnvChecker):
+            layer.env = FiveValues(layer.env)
+    env = env if type(env) is gym.wrappers.TimeLimit else FiveValues(env)
     env.reset(seed=0)
     try:
         env.reset(seed=2**63 - 1)
@@ -791,7 +810,7 @@ class Tally:
         self.rewards, self.extras = list[float](), dict[str, float]()
 
     def add(self, reward: Value, info: Data) -> float:
-        self.rewards.append(number := finite_reward(reward))
+        self.rewards.append(number := finite(reward))
         self.extras.pop("is_success", None)
         for name in "cost", "is_success":
             if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):

@@ -74,6 +74,8 @@ class Args:
     """stop after this many steps"""
     seed: int = 1
     """seed of every random stream in the run"""
+    cost_limit: float | None = None
+    """learn to keep an episode's total info["cost"] at or below this"""
     run_dir: str | None = None
     """where the run's files go, instead of a new folder under runs/"""
     resume: str | None = None
@@ -144,7 +146,7 @@ class Args:
 
     eval_frequency: int = AUTO
     """steps between tests of the deterministic policy, whose best is kept; 0 for none"""
-    eval_episodes: int = 10
+    eval_episodes: int = AUTO
     """episodes in each of those tests, which no certificate counts"""
     final_policy: Literal["last", "best"] = AUTO
     """which becomes policy.pt"""
@@ -243,7 +245,10 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         while True:
             # All but learning happens here, between episodes, from where a run can be resumed exactly.
             if run.test_is_due():
-                run.keep_if_best(evaluate(args, env, run.policy, progress.step))
+                returns, violating = evaluate(args, env, run.policy, progress.step)
+                if args.cost_limit is not None:
+                    agent.weigh_costs(buffer, too_many=violating > 0)
+                run.keep_if_best(returns, violating, tolerated=0)
             if run.finished():
                 return hand_over(run)
             run.pause()  # for checkpoints and signals
@@ -260,8 +265,9 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 obs, mask = policy.observe(next_obs, {} if terminated else info)  # a terminal state may allow nothing
                 reward = episode.add(reward, info)
                 done = terminated or truncated or len(episode.rewards) == args.max_episode_steps
-                buffer.add(obs, mask, action, reward, terminated)
-                agent.reward_scale.update(reward, terminated)
+                cost = 0.0 if args.cost_limit is None else info["cost"]
+                buffer.add(obs, mask, action, reward, terminated, cost)
+                agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
                         agent.update(buffer, rng, progress)
@@ -292,6 +298,7 @@ class SAC(nn.Module):
         self.actor_optimizer.add_param_group({"params": [self.log_alpha], "lr": args.q_lr})
         self.critic_optimizer = adam(self.critics.parameters(), args.q_lr)
         self.reward_scale, self.updates = RewardScale(args), 0
+        self.multiplier = 0.3  # of costs; it starts low, or the policy would never learn to move
         self.losses: dict[str, Tensor | float] = {}  # the mean of each is logged as losses/NAME
 
     def critic_loss(self, batch: "Batch") -> Tensor:
@@ -358,6 +365,14 @@ class SAC(nn.Module):
 
         if progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
+
+    def weigh_costs(self, buffer: "ReplayBuffer", too_many: bool) -> None:
+        """A Lagrange multiplier, in mean rewards for a mean cost. It settles where one test in seven has too many
+        violations. The tests are deterministic, so the noise of exploring leaves a margin to the limit."""
+        rows = buffer.rows[: buffer.written]
+        if len(costs := rows["cost"][rows["cost"] > 0]):
+            self.multiplier = min(max(self.multiplier * math.exp(0.3 if too_many else -0.05), 1e-3), 1e3)
+            buffer.penalty = self.multiplier * float((abs(rows["reward"]).mean() or 1) / costs.mean())
 
 
 def make_policy(args: Args, env: gym.Env) -> "GaussianActor | CategoricalActor":
@@ -647,7 +662,7 @@ class ReplayBuffer:
     transition is a row and the one before, and an episode's first row is never drawn."""
 
     # These never change, so they go to disk once. A checkpoint holds the whole of any column or attribute that you add.
-    WRITTEN_ONCE = ("obs", "action", "reward", "mask", "terminated", "first")
+    WRITTEN_ONCE = ("obs", "action", "reward", "cost", "mask", "terminated", "first")
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         features, actions = flatdim(env.observation_space), flatdim(env.action_space)
@@ -655,6 +670,7 @@ class ReplayBuffer:
             ("obs", np.int64, ()) if kind_of(env) == "table" else ("obs", np.float32, (features,)),
             ("action", np.float32, (actions,)) if kind_of(env) == "box" else ("action", np.int64, ()),
             ("reward", np.float32, ()),
+            ("cost", np.float32, (0 if args.cost_limit is None else 1,)),
             ("mask", bool, (0 if kind_of(env) == "box" else actions,)),
             ("terminated", bool, ()),
             ("first", bool, ()),
@@ -662,13 +678,21 @@ class ReplayBuffer:
         row = np.dtype(columns, align=True)
         require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
         self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
+        self.penalty = 0.0  # what a unit of cost takes from the reward, when a batch is drawn
         self.written = 0  # rows ever added; row n lives at n % size
         self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
     def add(
-        self, obs: Value, mask: np.ndarray, action: Value = 0, reward: float = 0, end: bool = False, first: bool = False
+        self,
+        obs: Value,
+        mask: np.ndarray,
+        action: Value = 0,
+        reward: float = 0,
+        end: bool = False,
+        cost: float = 0,
+        first: bool = False,
     ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, mask, end, first)
+        self.rows[self.written % self.size] = (obs, action, reward, cost, mask, end, first)
         self.written += 1
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -686,16 +710,20 @@ class ReplayBuffer:
         numbers, gamma = self.draw(count, rng), np.float32(self.args.gamma)
         index = numbers % self.size
         old, new = self.rows.take(index - 1), self.rows.take(index)
-        reward, discount = new["reward"], np.full(count, gamma)
+        reward, discount = self.payoff(index), np.full(count, gamma)
         for _ in range(self.args.n_step - 1):
             goes_on = (numbers + 1 < self.written) & ~self.rows["first"][(numbers + 1) % self.size]
             numbers = numbers + goes_on
-            reward = reward + goes_on * discount * self.rows["reward"][numbers % self.size]
+            reward = reward + goes_on * discount * self.payoff(numbers % self.size)
             discount = np.where(goes_on, gamma * discount, discount)
         last = self.rows.take(numbers % self.size) if self.args.n_step > 1 else new
         discount[last["terminated"]] = 0
         columns = old["obs"], old["mask"], new["action"], reward, discount, last["obs"], last["mask"]
         return Batch._make([*(torch.from_numpy(column.copy()).to(self.args.device) for column in columns), index])
+
+    def payoff(self, index: np.ndarray) -> np.ndarray:
+        rewards = self.rows["reward"][index]
+        return rewards - self.penalty * self.rows["cost"][index, 0] if self.penalty else rewards
 
     def observations(self, numbers: np.ndarray) -> Tensor:
         return torch.as_tensor(self.rows["obs"][numbers % self.size], device=self.args.device)
@@ -857,6 +885,7 @@ def frozen(policy: Policy) -> Policy:
 class Episode(NamedTuple):
     observations: list[Value]
     rewards: list[float]
+    cost: float
 
 
 def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
@@ -869,17 +898,19 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
             action = policy.to_env(policy.best(policy.outputs(obs), mask))
             raw_obs, reward, terminated, truncated, info = env.step(action)
             observations.append(obs)
-            rewards.append(finite_reward(reward))
+            rewards.append(finite(reward))
             done = bool(terminated or truncated)
     except RunError as error:
         raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
-    return Episode(observations, rewards)
+    return Episode(observations, rewards, info.get("cost_so_far", 0.0))
 
 
-def evaluate(args: Args, env: gym.Env, policy: Policy, step: int) -> np.ndarray:
-    """The returns of a test, on seeds that nothing else uses."""
+def evaluate(args: Args, env: gym.Env, policy: Policy, step: int) -> tuple[np.ndarray, float]:
+    """The returns of a test, on seeds that nothing else uses, and the share of its episodes that pass --cost-limit."""
     policy, keys = frozen(policy), [(args.seed, "eval", step, i) for i in range(args.eval_episodes)]
-    return np.array([sum(play(env, policy, key, args.max_episode_steps).rewards) for key in keys])
+    episodes = (play(env, policy, key, args.max_episode_steps) for key in keys)
+    returns, costs = np.array([(sum(episode.rewards), episode.cost) for episode in episodes]).T
+    return returns, 0.0 if args.cost_limit is None else float(np.mean(costs > args.cost_limit))
 
 
 # --------------------------------------------------------------------------------------------------------- environments
@@ -914,11 +945,11 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
     return features.ravel()
 
 
-def finite_reward(reward: Value) -> float:
+def finite(value: Value, name: str = "reward") -> float:
     with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(value := float(reward.item() if isinstance(reward, np.ndarray) else reward)):
-            return value
-    raise RunError(f"the environment gave a reward of {reward}, which is not one finite number")
+        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
+            return number
+    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
 
 
 class Reader:
@@ -992,11 +1023,43 @@ def kind_of(env: gym.Env) -> str:
     return "table" if isinstance(env.observation_space, Discrete) else "vector"
 
 
+class FiveValues(gym.Wrapper):
+    """Where a step has a cost after its reward, as in Safety-Gymnasium, this moves it to info["cost"]."""
+
+    def step(self, action: Value) -> Value:
+        values: Value = self.env.step(action)
+        if len(values) == 5:
+            return values
+        if len(values) != 6 or np.asarray(values[3:5]).dtype != bool:
+            raise RunError("a step must return (obs, reward, terminated, truncated, info), or a cost after the reward")
+        obs, reward, cost, terminated, truncated, info = values
+        if "cost" in info and not np.allclose(info["cost"], cost, rtol=1e-6, atol=0, equal_nan=True):
+            raise RunError(f"a step gave a cost of {cost}, and {info['cost']} for info['cost']: rename the second")
+        return obs, reward, terminated, truncated, {**info, "cost": cost}
+
+
+class Costs(gym.Wrapper):
+    """Under --cost-limit, every step must give a cost: a missing one is never taken for 0. Adds their sum so far."""
+
+    def reset(self, *, seed: int | None = None, options: Data | None = None) -> tuple[Value, Data]:
+        self.total = 0.0
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action: Value) -> Value:
+        *outcome, info = self.env.step(action)
+        own = info.get("final_info") or info  # an environment that resets itself moves its last step's info there
+        if "cost" not in own:
+            raise RunError('--cost-limit needs info["cost"] at every step, as 0 if need be, and a step gave none')
+        cost = finite(own["cost"], "cost")
+        self.total += cost
+        return *outcome, {**info, "cost": cost, "cost_so_far": self.total}
+
+
 STANDARD_WRAPPERS = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker")  # those of gym.make
 
 
 def wrappers(env: gym.Env) -> list[gym.Wrapper]:
-    return [env, *wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+    return [env] * (type(env) not in (FiveValues, Costs)) + wrappers(env.env) if isinstance(env, gym.Wrapper) else []
 
 
 def wrapper_names(env: gym.Env) -> list[str]:
@@ -1040,11 +1103,16 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
             raise
         flags = "--env-id, --env-kwargs and --capture-video" if args.capture_video else "--env-id and --env-kwargs"
         raise BadInput(f"can't make {args.env_id}: {type(error).__name__}: {error}\nCheck {flags}.") from None
+    for layer in wrappers(env):  # these two read a step, and the user's own wrappers get what they got before
+        if type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.PassiveEnvChecker):
+            layer.env = FiveValues(layer.env)
+    env = env if type(env) is gym.wrappers.TimeLimit else FiveValues(env)
     env.reset(seed=0)
     try:
         env.reset(seed=2**63 - 1)
     except Exception:  # it hands its seed to np.random.seed, or to C
         vars(env.unwrapped)["short_seeds"] = True
+    env = env if args.cost_limit is None else Costs(env)
     by_method = env.has_wrapper_attr("action_masks") and not shows_mask(env.observation_space)
     return MaskInInfo(env) if by_method and args.action_mask is not False and kind_of(env) != "box" else env
 
@@ -1068,7 +1136,7 @@ class Tally:
         self.rewards, self.extras = list[float](), dict[str, float]()
 
     def add(self, reward: Value, info: Data) -> float:
-        self.rewards.append(number := finite_reward(reward))
+        self.rewards.append(number := finite(reward))
         self.extras.pop("is_success", None)
         for name in "cost", "is_success":
             if name in info and isinstance(info[name], int | float | np.number | np.bool) and np.isfinite(info[name]):
@@ -1089,6 +1157,7 @@ class Progress:
     unlogged: list[dict[str, float]] = dataclasses.field(default_factory=list)  # episodes that are in no row yet
     worst_episode: tuple[float, int] = (math.inf, 0)  # its return, and the step at which it ended
     best_test: tuple[float, int] = (-math.inf, 0)  # its mean return, and its step
+    best_excess: float = 1.0  # its share of violating episodes, beyond what is tolerated
     best_weights: dict[str, Tensor] = dataclasses.field(default_factory=dict)
 
     def share_of(self, steps: int, episodes: int | None) -> float:
@@ -1178,12 +1247,14 @@ class Run:
             every > 0 and self.finished() and progress.last.get("test") != progress.step
         )
 
-    def keep_if_best(self, returns: np.ndarray) -> None:
-        progress, mean = self.progress, float(returns.mean())
-        self.log({"eval/mean_return": mean})
+    def keep_if_best(self, returns: np.ndarray, violating: float, tolerated: float) -> None:
+        """The highest return of those that keep the cost limit; until one does, the fewest violations."""
+        progress, mean, excess = self.progress, float(returns.mean()), max(violating - tolerated, 0.0)
+        of_costs = {"eval/violating": violating, "charts/multiplier": self.agent.multiplier}
+        self.log({"eval/mean_return": mean} | ({} if self.args.cost_limit is None else of_costs))
         progress.last["test"] = progress.step
-        progress.worst_episode = min(progress.worst_episode, (float(returns.min()), progress.step))
-        if mean >= progress.best_test[0]:
+        if (-excess, mean) >= (-progress.best_excess, progress.best_test[0]):
+            progress.best_excess = excess
             policy = frozen(self.policy)
             progress.best_test, progress.best_weights = (mean, progress.step), dict(policy.state_dict())
             write_torch(self.dir / "best_policy.pt", policy_content(policy, self))
@@ -1684,6 +1755,8 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
     torch.backends.cudnn.deterministic = args.torch_deterministic
     if args.norm_obs is AUTO:
         args = dataclasses.replace(args, norm_obs=kind_of(env) != "table" and has_large_features(args, env))
+    if args.cost_limit is not None:
+        check_costs(args, env)
     torch.manual_seed(seed_for(args.seed, "weights"))
     return args, env, make_env
 
@@ -1748,12 +1821,16 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
         values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
     if args.alpha is not AUTO:
         values["alpha_decay"] = 1.0  # the user's alpha stays as given
-    if args.eval_frequency == 0:
-        values["final_policy"] = "last"
-    best = (args.final_policy or values["final_policy"]) == "best"
     often = max(10 * limit, 5_000)  # so that tests take no more steps than training
     seldom = max(often, (args.total_timesteps or values["total_timesteps"]) // 40)
-    return values | {"eval_frequency": seldom if best else 0}
+    values["eval_episodes"] = 10
+    if args.cost_limit is not None:  # the tests then steer the multiplier
+        often = seldom = max(10 * limit, 1_000)
+        values |= dict(final_policy="best", eval_episodes=often // limit)
+    if args.eval_frequency == 0:
+        values["final_policy"] = "last"
+    needs_tests = (args.final_policy or values["final_policy"]) == "best" or args.cost_limit is not None
+    return values | {"eval_frequency": seldom if needs_tests else 0}
 
 
 def settled(args: Args, env: gym.Env) -> Args:
@@ -1781,6 +1858,13 @@ def has_large_features(args: Args, env: gym.Env) -> bool:
     torch.manual_seed(seed_for(args.seed, "weights"))
     trial = play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), min(args.max_episode_steps, 100))
     return bool(np.abs(trial.observations).mean(0, dtype=float).max() > 1_000)
+
+
+def check_costs(args: Args, env: gym.Env) -> None:
+    try:
+        play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), args.max_episode_steps)
+    except Exception as error:
+        raise BadInput(f"a trial episode failed with a {type(error).__name__}: {error}") from None
 
 
 def check_env(args: Args, env: gym.Env) -> None:
@@ -1830,11 +1914,12 @@ def check_settings(args: Args, env: gym.Env) -> None:
     counts = "threads total_timesteps total_episodes checkpoint_frequency log_frequency eval_episodes hidden_size"
     require(args, counts, lambda x: x >= 1, "at least 1")
     require(args, "seed", lambda x: 0 <= x < 2**32, "from 0 to 4294967295")
-    needs_tests = args.final_policy == "best"
+    needs_tests = args.final_policy == "best" or args.cost_limit is not None
     require(args, "eval_frequency", lambda x: x >= needs_tests, "0 or more, and above 0 for flags that need tests")
     require_memory(64 * args.hidden_size**2, "A network", "lower --hidden-size")
     require(args, "batch_size target_network_frequency", lambda x: x >= 1, "at least 1")
     require(args, "buffer_size", lambda x: x >= max(args.batch_size, 2), "at least --batch-size, and at least 2")
+    require(args, "cost_limit", lambda x: x >= 0, "0 or more")
     require(args, "tau", lambda x: 0 < x <= 1, "above 0 and at most 1")
     require(args, "learning_starts alpha target_entropy_scale", lambda x: x >= 0, "0 or more")
     require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")

@@ -200,7 +200,8 @@ def check_fit(candidate: Candidate, env: gym.Env, env_named: bool) -> list[str]:
         if not fits:
             refuse(f"the policy's {side}s are {own}, and the environment's {space}: check --env-id and --env-kwargs.")
     trained, present = own_wrappers(saved["wrappers"]), own_wrappers(wrapper_names(env))
-    if isinstance(policy, StochasticPolicy) or not (trained != present or saved["from_env_fn"]):
+    for_a_plan = saved["env_id"] == "pb_certify:Plan-v0"  # whose own wrappers are inside it
+    if for_a_plan or isinstance(policy, StochasticPolicy) or not (trained != present or saved["from_env_fn"]):
         return []
     if trained == present:
         return ["the policy's environment came from a function, and only its wrappers' names can be compared with this"]

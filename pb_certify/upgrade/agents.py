@@ -77,6 +77,7 @@ def sac_state(parts: dict[str, Any], args: dict[str, Any], run: dict[str, Any]) 
         "actor_optimizer": adam_state((actor, args["policy_lr"]), (alpha, args["q_lr"])),
         "critic_optimizer": adam_state((critics, args["q_lr"])),
         "reward_scale": spread | {"power_of_ten": 1.0 if args["norm_rewards"] else run.get("reward_unit", 1.0)},
+        "multiplier": 0.3,
         "updates": run["step"] // args["update_frequency"],  # only its remainder counts, for the actor's turn
     }
 

@@ -108,6 +108,9 @@ def converted(old: dict[str, Any], folder: Path) -> dict[str, Any]:
     if script != "ppo_baseline":
         files = [tuple(span) for span in old["replay"]]
         parts["buffer"] = {"size": args["buffer_size"], "written": files[-1][1] if files else 0, "files": files}
+    progress = progress_of(old)
+    if "cost_limit" in args:
+        parts["buffer"]["penalty"], progress["best_excess"] = 0.0, 0.0
     if "pac_bayes" in stored:
         steps = stored["pac_bayes"]["attempts"]
         paths = [path for step in steps if (path := folder / f"certificate-{step}.json").is_file()]
@@ -120,7 +123,7 @@ def converted(old: dict[str, Any], folder: Path) -> dict[str, Any]:
         "args": args,
         "wrappers": old["wrappers"],
         "added_columns": {},
-        "run": with_logged_rows(progress_of(old), [json.loads(line) for line in lines]),
+        "run": with_logged_rows(progress, [json.loads(line) for line in lines]),
         "parts": parts,
         "log_sizes": old["log_sizes"],
     }

@@ -266,7 +266,7 @@ DEFAULTS: dict[str, Data] = {
     ),
     "fast": dict(
         hidden_size=128, n_atoms=51, unit_norm=True, batch_norm=True, average_actor=True, norm_obs=True,
-        norm_rewards=True, n_step=3, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
+        norm_rewards=True, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
         final_policy="best",
     ),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
@@ -490,24 +490,6 @@ class ContinuousCritics(nn.ModuleList):
         return torch.stack([critic(obs, action) for critic in self])
 
 
-def atoms_of(logits: Tensor) -> Tensor:
-    """The values that a categorical critic gives chances for. `RewardScale` keeps returns within them."""
-    return torch.linspace(-5, 5, logits.shape[-1], device=logits.device)
-
-
-def expected(q: Tensor) -> Tensor:
-    """The critics' values, (critics, B)."""
-    return q.softmax(-1) @ atoms_of(q) if q.ndim == 3 else q
-
-
-def projected(values: Tensor, chances: Tensor) -> Tensor:
-    """Share each value's chance between the two atoms around it (Bellemare et al., 2017). All are (B, atoms)."""
-    last = values.shape[1] - 1
-    place = ((values + 5) * (last / 10)).clamp(0, last - 1e-3).contiguous()
-    lower, upper_share = place.long(), chances * place.frac()
-    return torch.zeros_like(chances).scatter_add(1, lower, chances - upper_share).scatter_add(1, lower + 1, upper_share)
-
-
 class ContinuousPolicy(nn.Module):
     """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
 
@@ -577,7 +559,7 @@ class GaussianActor(ContinuousPolicy):
         action, log_prob = self.sample(self(obs))
         return expected(critics(normalized(self, obs), action)).amin(0), log_prob
 
-    def both_ends(self, critics: ContinuousCritics, targets: nn.Module, batch: "Batch") -> tuple[Tensor, ...]:
+    def both_ends(self, critics: nn.Module, targets: nn.Module, batch: "Batch") -> tuple[Tensor, ...]:
         """Each critic at (s, a). With no gradient, the target of smaller value at (s', a'), and log pi(a'|s')."""
         size, obs, next_obs = len(batch.obs), normalized(self, batch.obs), normalized(self, batch.next_obs)
         with torch.no_grad():
@@ -599,13 +581,6 @@ Policy = GaussianActor
 
 
 # -------------------------------------------------------------------------------- the posterior and the PAC-Bayes cycle
-
-
-def as_weights(theta: Tensor, net: nn.Module) -> dict[str, Tensor]:
-    """The inverse of `parameters_to_vector`."""
-    shapes = {name: weight.shape for name, weight in net.named_parameters()}
-    pieces = theta.split([shape.numel() for shape in shapes.values()])
-    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
 
 def kl_divergence(shift: Tensor, log_scale: Tensor) -> Tensor:
@@ -717,53 +692,6 @@ class PacBayes:
         report_cycle(certificate, metrics, run)
 
 
-def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
-    """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
-    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
-    for actor in filter(None, [agent.policy, agent.average]):
-        actor.load_state_dict(weights)
-    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
-    if (folder / "posterior.pt").exists():
-        pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
-        taken.append("posterior")
-    saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {"format": 0}
-    alike = (
-        "gamma n_atoms batch_norm layer_norm norm_rewards".split()
-    )  # what shapes the critics, and the unit of their values
-    if saved["format"] == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
-        state = saved["parts"]["agent"]
-        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
-        agent.load_state_dict(critics, strict=False)
-        restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
-        taken.append("critics")
-    say(f"from {folder}, this run takes the {', '.join(taken)}")
-
-
-def explores(args: Args, episode: int) -> bool:
-    """True for the share of episodes that --pb-explore gives: evenly, from the first on."""
-    return math.ceil(args.pb_explore * (episode + 1)) > math.ceil(args.pb_explore * episode)
-
-
-class Explorer:
-    """The actor plus the posterior's noise, for one episode, which so keeps to a direction for long enough to find a
-    distant reward. The noise is scaled by its effect on known states, so it can't collapse while there is no reward."""
-
-    SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
-
-    def __init__(self, policy: Policy, std: Tensor, buffer: "ReplayBuffer", rng: np.random.Generator) -> None:
-        self.policy = twin = frozen(policy)
-        obs = buffer.observations(rng.integers(min(buffer.written, buffer.size), size=128)).cpu()
-        theta, plain = parameters_to_vector(twin.parameters()), twin(obs)
-        noise = 0.1 * (std / std.mean()).cpu() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
-        for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
-            vector_to_parameters(theta + noise, twin.parameters())
-            noise /= ((twin(obs) - plain) / self.SIZE).square().mean().item() ** 0.25 or 1
-        vector_to_parameters(theta + noise, twin.parameters())
-
-    def explore(self, obs: Value, rng: np.random.Generator, uniform: bool) -> Value:
-        return self.policy.best(self.policy.outputs(obs))
-
-
 # -------------------------------------------------------------------------------------------------------- replay buffer
 
 
@@ -861,6 +789,56 @@ class ReplayBuffer:
             self.rows[name][: self.written] = columns[name].numpy()
 
 
+# -------------------------------------------------------------- starting from a prior, and exploring with the posterior
+
+
+def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
+    """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
+    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
+    for actor in filter(None, [agent.policy, agent.average]):
+        actor.load_state_dict(weights)
+    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
+    if (folder / "posterior.pt").exists():
+        pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
+        taken.append("posterior")
+    saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {}
+    alike = (
+        "gamma n_atoms batch_norm layer_norm norm_rewards".split()
+    )  # what shapes the critics, and the unit of their values
+    if saved.get("format") == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
+        state = saved["parts"]["agent"]
+        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
+        agent.load_state_dict(critics, strict=False)
+        restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
+        taken.append("critics")
+    say(f"from {folder}, this run takes the {', '.join(taken)}")
+
+
+def explores(args: Args, episode: int) -> bool:
+    """True for the share of episodes that --pb-explore gives: evenly, from the first on."""
+    return math.ceil(args.pb_explore * (episode + 1)) > math.ceil(args.pb_explore * episode)
+
+
+class Explorer:
+    """The actor plus the posterior's noise, for one episode, which so keeps to a direction for long enough to find a
+    distant reward. The noise is scaled by its effect on known states, so it can't collapse while there is no reward."""
+
+    SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
+
+    def __init__(self, policy: Policy, std: Tensor, buffer: "ReplayBuffer", rng: np.random.Generator) -> None:
+        self.policy = twin = frozen(policy)
+        obs = buffer.observations(rng.integers(min(buffer.written, buffer.size), size=128)).cpu()
+        theta, plain = parameters_to_vector(twin.parameters()), twin(obs)
+        noise = 0.1 * (std / std.mean()).cpu() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
+        for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
+            vector_to_parameters(theta + noise, twin.parameters())
+            noise /= ((twin(obs) - plain) / self.SIZE).square().mean().item() ** 0.25 or 1
+        vector_to_parameters(theta + noise, twin.parameters())
+
+    def explore(self, obs: Value, rng: np.random.Generator, uniform: bool) -> Value:
+        return self.policy.best(self.policy.outputs(obs))
+
+
 # ------------------------------------------------------------------------------------- scales, and helpers of an update
 
 
@@ -935,6 +913,24 @@ def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim
     return optimizer
 
 
+def atoms_of(logits: Tensor) -> Tensor:
+    """The values that a categorical critic gives chances for. `RewardScale` keeps returns within them."""
+    return torch.linspace(-5, 5, logits.shape[-1], device=logits.device)
+
+
+def expected(q: Tensor) -> Tensor:
+    """The critics' values, (critics, B)."""
+    return q.softmax(-1) @ atoms_of(q) if q.ndim == 3 else q
+
+
+def projected(values: Tensor, chances: Tensor) -> Tensor:
+    """Share each value's chance between the two atoms around it (Bellemare et al., 2017). All are (B, atoms)."""
+    last = values.shape[1] - 1
+    place = ((values + 5) * (last / 10)).clamp(0, last - 1e-3).contiguous()
+    lower, upper_share = place.long(), chances * place.frac()
+    return torch.zeros_like(chances).scatter_add(1, lower, chances - upper_share).scatter_add(1, lower + 1, upper_share)
+
+
 def weights_by_unit(agent: nn.Module) -> list[list[Tensor]]:
     """For each layer that a normalisation follows, views of its weights as (inputs, units)."""
     layers = list(agent.modules())
@@ -968,6 +964,13 @@ def require_shape(shape: torch.Size, **tensors: Tensor) -> None:
 def move_towards(target: nn.Module, source: nn.Module, share: float) -> None:
     """Polyak averaging."""
     torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), share)
+
+
+def as_weights(theta: Tensor, net: nn.Module) -> dict[str, Tensor]:
+    """The inverse of `parameters_to_vector`."""
+    shapes = {name: weight.shape for name, weight in net.named_parameters()}
+    pieces = theta.split([shape.numel() for shape in shapes.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
 
 def frozen(policy: Policy) -> Policy:
@@ -1309,6 +1312,7 @@ def final_metrics(c: Certificate) -> Data:
 
 def report(c: Certificate, run: "Run") -> int:
     """Upload and print the final certificate, and return the exit code that it earns."""
+    run.seal()
     run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", dict(c)) | final_metrics(c))
     for warning in c.get("warnings", []):
         warn(warning)
@@ -1840,6 +1844,7 @@ class Run:
         cleanup.enter_context(watching_for_hangs(self.signals))
         cleanup.push(self.explain)
 
+        (self.dir / "SHA256SUMS").unlink(missing_ok=True)
         (self.dir / LOGS[0]).touch()
         for path in filter(Path.exists, (self.dir / name for name in LOGS)):  # later rows will be written again
             os.truncate(path, min(path.stat().st_size, log_sizes.get(path.name, 0)))
@@ -1917,6 +1922,12 @@ class Run:
             set_aside(path, step)
         if not path.exists():
             write_torch(path, policy_content(policy, self))
+
+    def seal(self) -> None:
+        """The hashes of a finished run's files, for `sha256sum -c` and `certify.py verify`."""
+        names = "config.json script.py policy.pt best_policy.pt posterior.pt certificate.json".split() + [*LOGS]
+        lines = [f"{sha256}  {name}\n" for name in names if (sha256 := sha256_of(self.dir / name))]
+        write_bytes(self.dir / "SHA256SUMS", "".join(lines).encode())
 
     def pause(self) -> None:
         self.stop_if_signalled()
@@ -2460,7 +2471,8 @@ def defaults_for(args: Args, limit: int) -> Data:
     values |= DEFAULTS["all"] | DEFAULTS.get(preset, {})
     if preset == "fast":
         steps = args.total_timesteps or values["total_timesteps"]
-        values["update_frequency"] = min(max(steps // 50_000, 1), 4)  # few steps are dear, and get an update each
+        values["update_frequency"] = every = min(max(steps // 50_000, 1), 4)  # few steps are dear: each gets an update
+        values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and args.autotune:

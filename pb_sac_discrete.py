@@ -552,13 +552,6 @@ Policy = CategoricalActor
 # -------------------------------------------------------------------------------- the posterior and the PAC-Bayes cycle
 
 
-def as_weights(theta: Tensor, net: nn.Module) -> dict[str, Tensor]:
-    """The inverse of `parameters_to_vector`."""
-    shapes = {name: weight.shape for name, weight in net.named_parameters()}
-    pieces = theta.split([shape.numel() for shape in shapes.values()])
-    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
-
-
 def kl_divergence(shift: Tensor, log_scale: Tensor) -> Tensor:
     """KL(rho || mu) where rho's mean is mu's + std * shift, and its std is mu's * exp(log_scale)."""
     return ((shift.square() + (2 * log_scale).expm1()) / 2 - log_scale).sum()
@@ -668,52 +661,6 @@ class PacBayes:
         report_cycle(certificate, metrics, run)
 
 
-def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
-    """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
-    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
-    if isinstance(agent.policy.net, Table):  # the same policy, but not so sure of itself that it would never explore
-        weights["net.weight"] = -(1 + weights["net.weight"].amax(1, keepdim=True) - weights["net.weight"]).log()
-    agent.policy.load_state_dict(weights)
-    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
-    if (folder / "posterior.pt").exists():
-        pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
-        taken.append("posterior")
-    saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {"format": 0}
-    alike = "gamma", "norm_rewards"  # what shapes the critics, and the unit of their values
-    if saved["format"] == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
-        state = saved["parts"]["agent"]
-        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
-        agent.load_state_dict(critics, strict=False)
-        restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
-        taken.append("critics")
-    say(f"from {folder}, this run takes the {', '.join(taken)}")
-
-
-def explores(args: Args, episode: int) -> bool:
-    """True for the share of episodes that --pb-explore gives: evenly, from the first on."""
-    return math.ceil(args.pb_explore * (episode + 1)) > math.ceil(args.pb_explore * episode)
-
-
-class Explorer:
-    """The actor plus the posterior's noise, for one episode, which so keeps to a direction for long enough to find a
-    distant reward. The noise is scaled by its effect on known states, so it can't collapse while there is no reward."""
-
-    SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
-
-    def __init__(self, policy: Policy, std: Tensor, buffer: "ReplayBuffer", rng: np.random.Generator) -> None:
-        self.policy = twin = frozen(policy)
-        obs = buffer.observations(rng.integers(min(buffer.written, buffer.size), size=128)).cpu()
-        theta, plain = parameters_to_vector(twin.parameters()), twin(obs)
-        noise = 0.1 * (std / std.mean()).cpu() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
-        for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
-            vector_to_parameters(theta + noise, twin.parameters())
-            noise /= ((twin(obs) - plain) / self.SIZE).square().mean().item() ** 0.25 or 1
-        vector_to_parameters(theta + noise, twin.parameters())
-
-    def explore(self, obs: Value, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> Value:
-        return self.policy.best(self.policy.outputs(obs), mask)
-
-
 # -------------------------------------------------------------------------------------------------------- replay buffer
 
 
@@ -821,6 +768,55 @@ class ReplayBuffer:
             self.rows[name][: self.written] = columns[name].numpy()
 
 
+# -------------------------------------------------------------- starting from a prior, and exploring with the posterior
+
+
+def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
+    """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
+    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
+    if isinstance(agent.policy.net, Table):  # the same policy, but not so sure of itself that it would never explore
+        weights["net.weight"] = -(1 + weights["net.weight"].amax(1, keepdim=True) - weights["net.weight"]).log()
+    agent.policy.load_state_dict(weights)
+    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
+    if (folder / "posterior.pt").exists():
+        pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
+        taken.append("posterior")
+    saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {}
+    alike = "gamma", "norm_rewards"  # what shapes the critics, and the unit of their values
+    if saved.get("format") == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
+        state = saved["parts"]["agent"]
+        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
+        agent.load_state_dict(critics, strict=False)
+        restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
+        taken.append("critics")
+    say(f"from {folder}, this run takes the {', '.join(taken)}")
+
+
+def explores(args: Args, episode: int) -> bool:
+    """True for the share of episodes that --pb-explore gives: evenly, from the first on."""
+    return math.ceil(args.pb_explore * (episode + 1)) > math.ceil(args.pb_explore * episode)
+
+
+class Explorer:
+    """The actor plus the posterior's noise, for one episode, which so keeps to a direction for long enough to find a
+    distant reward. The noise is scaled by its effect on known states, so it can't collapse while there is no reward."""
+
+    SIZE = 3.0  # a root mean square, in logits or before the tanh: enough to overrule a confident actor
+
+    def __init__(self, policy: Policy, std: Tensor, buffer: "ReplayBuffer", rng: np.random.Generator) -> None:
+        self.policy = twin = frozen(policy)
+        obs = buffer.observations(rng.integers(min(buffer.written, buffer.size), size=128)).cpu()
+        theta, plain = parameters_to_vector(twin.parameters()), twin(obs)
+        noise = 0.1 * (std / std.mean()).cpu() * torch.from_numpy(rng.standard_normal(len(theta), np.float32))
+        for _ in range(5):  # in half steps, since the outputs can grow faster than the noise
+            vector_to_parameters(theta + noise, twin.parameters())
+            noise /= ((twin(obs) - plain) / self.SIZE).square().mean().item() ** 0.25 or 1
+        vector_to_parameters(theta + noise, twin.parameters())
+
+    def explore(self, obs: Value, mask: np.ndarray, rng: np.random.Generator, uniform: bool) -> Value:
+        return self.policy.best(self.policy.outputs(obs), mask)
+
+
 # ------------------------------------------------------------------------------------- scales, and helpers of an update
 
 
@@ -922,6 +918,13 @@ def distinct_rows(obs: Tensor, mask: Tensor) -> tuple[Tensor | slice, Tensor | N
     if not np.array_equal(masks.take(rows[places], axis=0), masks):  # one state came with two masks
         return slice(None), None
     return torch.from_numpy(rows), torch.from_numpy(places)
+
+
+def as_weights(theta: Tensor, net: nn.Module) -> dict[str, Tensor]:
+    """The inverse of `parameters_to_vector`."""
+    shapes = {name: weight.shape for name, weight in net.named_parameters()}
+    pieces = theta.split([shape.numel() for shape in shapes.values()])
+    return {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), pieces, strict=True)}
 
 
 def frozen(policy: Policy) -> Policy:
@@ -1265,6 +1268,7 @@ def final_metrics(c: Certificate) -> Data:
 
 def report(c: Certificate, run: "Run") -> int:
     """Upload and print the final certificate, and return the exit code that it earns."""
+    run.seal()
     run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", dict(c)) | final_metrics(c))
     for warning in c.get("warnings", []):
         warn(warning)
@@ -1934,6 +1938,7 @@ class Run:
         cleanup.enter_context(watching_for_hangs(self.signals))
         cleanup.push(self.explain)
 
+        (self.dir / "SHA256SUMS").unlink(missing_ok=True)
         (self.dir / LOGS[0]).touch()
         for path in filter(Path.exists, (self.dir / name for name in LOGS)):  # later rows will be written again
             os.truncate(path, min(path.stat().st_size, log_sizes.get(path.name, 0)))
@@ -2011,6 +2016,12 @@ class Run:
             set_aside(path, step)
         if not path.exists():
             write_torch(path, policy_content(policy, self))
+
+    def seal(self) -> None:
+        """The hashes of a finished run's files, for `sha256sum -c` and `certify.py verify`."""
+        names = "config.json script.py policy.pt best_policy.pt posterior.pt certificate.json".split() + [*LOGS]
+        lines = [f"{sha256}  {name}\n" for name in names if (sha256 := sha256_of(self.dir / name))]
+        write_bytes(self.dir / "SHA256SUMS", "".join(lines).encode())
 
     def pause(self) -> None:
         self.stop_if_signalled()

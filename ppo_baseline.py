@@ -863,6 +863,7 @@ class Run:
         cleanup.enter_context(watching_for_hangs(self.signals))
         cleanup.push(self.explain)
 
+        (self.dir / "SHA256SUMS").unlink(missing_ok=True)
         (self.dir / LOGS[0]).touch()
         for path in filter(Path.exists, (self.dir / name for name in LOGS)):  # later rows will be written again
             os.truncate(path, min(path.stat().st_size, log_sizes.get(path.name, 0)))
@@ -937,6 +938,12 @@ class Run:
         if not path.exists():
             write_torch(path, policy_content(policy, self))
 
+    def seal(self) -> None:
+        """The hashes of a finished run's files, for `sha256sum -c` and `certify.py verify`."""
+        names = "config.json script.py policy.pt best_policy.pt posterior.pt certificate.json".split() + [*LOGS]
+        lines = [f"{sha256}  {name}\n" for name in names if (sha256 := sha256_of(self.dir / name))]
+        write_bytes(self.dir / "SHA256SUMS", "".join(lines).encode())
+
     def pause(self) -> None:
         self.stop_if_signalled()
         if self.progress.is_due("checkpoint", self.args.checkpoint_frequency):
@@ -1009,6 +1016,7 @@ class Run:
 def hand_over(run: Run) -> int:
     run.checkpoint()
     run.save_policy()
+    run.seal()
     run.tracker.publish(["policy.pt"], {})
     say(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` can test it for a certificate.")
     return 0

@@ -222,7 +222,7 @@ DEFAULTS: dict[str, Data] = {
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
     "fast box": dict(
         hidden_size=128, n_atoms=51, unit_norm=True, batch_norm=True, average_actor=True, norm_obs=True,
-        norm_rewards=True, n_step=3, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
+        norm_rewards=True, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
     ),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "cleanrl table": dict(backup_entropy=True),
@@ -432,24 +432,6 @@ class ContinuousCritics(nn.ModuleList):
         return torch.stack([critic(obs, action) for critic in self])
 
 
-def atoms_of(logits: Tensor) -> Tensor:
-    """The values that a categorical critic gives chances for. `RewardScale` keeps returns within them."""
-    return torch.linspace(-5, 5, logits.shape[-1], device=logits.device)
-
-
-def expected(q: Tensor) -> Tensor:
-    """The critics' values, (critics, B)."""
-    return q.softmax(-1) @ atoms_of(q) if q.ndim == 3 else q
-
-
-def projected(values: Tensor, chances: Tensor) -> Tensor:
-    """Share each value's chance between the two atoms around it (Bellemare et al., 2017). All are (B, atoms)."""
-    last = values.shape[1] - 1
-    place = ((values + 5) * (last / 10)).clamp(0, last - 1e-3).contiguous()
-    lower, upper_share = place.long(), chances * place.frac()
-    return torch.zeros_like(chances).scatter_add(1, lower, chances - upper_share).scatter_add(1, lower + 1, upper_share)
-
-
 class ContinuousPolicy(nn.Module):
     """A network between the environment's observations and its Box of actions. In here, actions lie in [-1, 1]."""
 
@@ -519,7 +501,7 @@ class GaussianActor(ContinuousPolicy):
         action, log_prob = self.sample(self(obs))
         return expected(critics(normalized(self, obs), action)).amin(0), log_prob
 
-    def both_ends(self, critics: ContinuousCritics, targets: nn.Module, batch: "Batch") -> tuple[Tensor, ...]:
+    def both_ends(self, critics: nn.Module, targets: nn.Module, batch: "Batch") -> tuple[Tensor, ...]:
         """Each critic at (s, a). With no gradient, the target of smaller value at (s', a'), and log pi(a'|s')."""
         size, obs, next_obs = len(batch.obs), normalized(self, batch.obs), normalized(self, batch.next_obs)
         with torch.no_grad():
@@ -822,6 +804,24 @@ def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim
     optimizer.register_step_pre_hook(functools.partial(flush_denormals, True))
     optimizer.register_step_post_hook(functools.partial(flush_denormals, False))
     return optimizer
+
+
+def atoms_of(logits: Tensor) -> Tensor:
+    """The values that a categorical critic gives chances for. `RewardScale` keeps returns within them."""
+    return torch.linspace(-5, 5, logits.shape[-1], device=logits.device)
+
+
+def expected(q: Tensor) -> Tensor:
+    """The critics' values, (critics, B)."""
+    return q.softmax(-1) @ atoms_of(q) if q.ndim == 3 else q
+
+
+def projected(values: Tensor, chances: Tensor) -> Tensor:
+    """Share each value's chance between the two atoms around it (Bellemare et al., 2017). All are (B, atoms)."""
+    last = values.shape[1] - 1
+    place = ((values + 5) * (last / 10)).clamp(0, last - 1e-3).contiguous()
+    lower, upper_share = place.long(), chances * place.frac()
+    return torch.zeros_like(chances).scatter_add(1, lower, chances - upper_share).scatter_add(1, lower + 1, upper_share)
 
 
 def weights_by_unit(agent: nn.Module) -> list[list[Tensor]]:
@@ -1193,6 +1193,7 @@ class Run:
         cleanup.enter_context(watching_for_hangs(self.signals))
         cleanup.push(self.explain)
 
+        (self.dir / "SHA256SUMS").unlink(missing_ok=True)
         (self.dir / LOGS[0]).touch()
         for path in filter(Path.exists, (self.dir / name for name in LOGS)):  # later rows will be written again
             os.truncate(path, min(path.stat().st_size, log_sizes.get(path.name, 0)))
@@ -1269,6 +1270,12 @@ class Run:
             set_aside(path, step)
         if not path.exists():
             write_torch(path, policy_content(policy, self))
+
+    def seal(self) -> None:
+        """The hashes of a finished run's files, for `sha256sum -c` and `certify.py verify`."""
+        names = "config.json script.py policy.pt best_policy.pt posterior.pt certificate.json".split() + [*LOGS]
+        lines = [f"{sha256}  {name}\n" for name in names if (sha256 := sha256_of(self.dir / name))]
+        write_bytes(self.dir / "SHA256SUMS", "".join(lines).encode())
 
     def pause(self) -> None:
         self.stop_if_signalled()
@@ -1348,6 +1355,7 @@ class Run:
 def hand_over(run: Run) -> int:
     run.checkpoint()
     run.save_policy()
+    run.seal()
     run.tracker.publish(["policy.pt"], {})
     say(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` can test it for a certificate.")
     return 0
@@ -1814,7 +1822,8 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
         values |= DEFAULTS.get(row, {})
     if (preset, kind) == ("fast", "box"):
         steps = args.total_timesteps or values["total_timesteps"]
-        values["update_frequency"] = min(max(steps // 50_000, 1), 4)  # few steps are dear, and get an update each
+        values["update_frequency"] = every = min(max(steps // 50_000, 1), 4)  # few steps are dear: each gets an update
+        values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):

@@ -47,6 +47,7 @@ SMALL: dict[str, Any] = dict(
     eval_frequency=4_000, eval_episodes=5, log_frequency=1_000, checkpoint_frequency=10**6, threads=1, cuda=False,
     pb_workers=0, pb_update_freq=0, pb_trajectories=1, pb_horizon=10, pb_explore=0, pb_lambda=0,
 )  # fmt: skip
+FOR_BOX: dict[str, Any] = dict(n_atoms=0, unit_norm=False, average_actor=False, layer_norm=True)
 SHARE = 0.5
 VARIANTS: dict[str, dict[str, Any]] = {
     "sac": {},
@@ -95,6 +96,7 @@ def train(task: str, variant: str, seed: int, folder: str) -> Result:
     with pb_sac_discrete.make_by_id(task) as env:
         pb: Any = pb_sac_continuous if isinstance(env.action_space, gym.spaces.Box) else pb_sac_discrete
     settings = dict(env_id=task, seed=seed, total_timesteps=steps, run_dir=folder) | SMALL | VARIANTS[variant]
+    settings |= FOR_BOX if pb is pb_sac_continuous else {}
     result: Result = dict(task=task, variant=variant, seed=seed)
     agents, start = [], time.process_time()
 
@@ -103,7 +105,7 @@ def train(task: str, variant: str, seed: int, folder: str) -> Result:
             super().__init__(*parts, **named)
             agents.append(self.agent)
 
-        def keep_if_best(self, returns: np.ndarray) -> None:
+        def keep_if_best(self, returns: np.ndarray, *_: float) -> None:
             solved = None if mark is None else bool(returns.mean() >= mark)
             result.update(solved=solved, steps=self.progress.step, mean_return=float(returns.mean()))
             self.progress.last["test"] = self.progress.step

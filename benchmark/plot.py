@@ -193,7 +193,7 @@ def draw_all(runs: list[Record], out: Path, by_time: bool = False) -> None:
         if (cycled := [record for record in records if record.series("pac_bayes/paper_bound").size])
     }
     if cycles:
-        note = "The bounds are not about Q, which looks further ahead. A certificate's floor may be a guess."
+        note = "The bounds are not about Q, which looks further ahead."
         save_panels(out / "bounds.png", cycles, draw_bounds, f"{BANDS}\n{note}")
         note = "A point for each cycle. Eq. 9 makes the gap grow with the square root of the mixing time."
         save_panels(out / "mixing.png", {"Mixing time and the paper's bound": cycles}, draw_mixing, note)

@@ -65,7 +65,7 @@ def main(args: Args) -> None:
         path = args.run_dir / "tightness" / f"cycle-{cycle['cycle']}-episodes-{args.episodes}-batch-{batch}.npy"
         if not path.exists():
             key = cycle["seed"], "tightness", batch
-            rewards, lengths, _ = play(env, numbers, policy, key, cycle["horizon"], posterior)
+            rewards, lengths, *_ = play(env, numbers, policy, key, cycle["horizon"], posterior)
             np.save(data := io.BytesIO(), pb_sac.discounted_returns(rewards, lengths, cycle["gamma"]))
             pb_sac.write_bytes(path, data.getbuffer())
         pilot, returns = np.split(np.load(path), [-args.episodes])

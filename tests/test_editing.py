@@ -78,8 +78,7 @@ def test_the_manual_has_its_edits():
     assert len(EDITS) >= 6
 
 
-ACTIVATION = "        nn.Linear(hidden, hidden),\n        nn.ReLU(inplace=True),\n"
-SOFTSIGN = ACTIVATION, "        nn.Linear(hidden, hidden),\n        nn.Softsign(),\n"
+SOFTSIGN = "*norm, nn.ReLU(inplace=True)]", "*norm, nn.Softsign()]"
 
 
 def test_a_copy_goes_by_its_name_and_its_run_folder_holds_what_loads_its_policy(capsys):
@@ -122,10 +121,11 @@ def test_a_checkpoint_that_lacks_what_an_edit_added_or_has_more_is_refused(title
         assert "were edited" in capsys.readouterr().err
 
 
-def test_a_critic_whose_output_is_a_column_is_an_error(capsys):
-    mine = copy_of(CONTINUOUS, ("torch.addmv(self.b3, x, self.w3)", "torch.addmv(self.b3, x, self.w3)[:, None]"))
+@pytest.mark.parametrize("preset", ["auto", "cleanrl"])
+def test_a_critic_whose_output_is_a_column_is_an_error(preset, capsys):
+    mine = copy_of(CONTINUOUS, ("return x @ self.w3 + self.b3", "return x[:, :1]"))
     with pytest.raises(SystemExit, match="1"):
-        run(mine, "run")
+        run(mine, "run", preset=preset)
     assert "q has the shape (32, 1) in the loss, which needs (32,)" in capsys.readouterr().err
 
 
@@ -158,7 +158,7 @@ def test_the_range_of_the_log_deviation_stands_once_for_acting_and_learning():
 
 
 def test_a_weight_of_the_actor_outside_its_network_is_saved_and_certified():
-    build = "        super().__init__(mlp(inputs, args.hidden_size, outputs, args.norm_obs), args, env)\n"
+    build = "        super().__init__(net, args, env)\n"
     gain = build, f"{build}        self.gain = nn.Parameter(torch.ones(()))\n"
     mine = copy_of(CONTINUOUS, gain, ("return self.net(obs)", "return self.gain * self.net(obs)"))
     folder = run(mine, "run", pb_update_freq=150)

@@ -119,7 +119,9 @@ def breaking(script, damage, at=250):
         made.append(Breaking(Reach(0) if TOY[script] == "Reach" else Pick(0, table=False)))
         return made[-1]
 
-    return dict(env_fn=env_fn, num_envs=1, max_episode_steps=20, pb_update_freq=0, shrink_rewards=False)
+    return dict(
+        env_fn=env_fn, num_envs=1, max_episode_steps=20, pb_update_freq=0, shrink_rewards=False, norm_rewards=False
+    )
 
 
 def with_info(info):

@@ -1,19 +1,16 @@
 """The presets, and the ingredients of the fast one."""
 
 import importlib
-import shutil
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import PB_SAC, ROOT, call, column, each, load, read_json, set_up, settings, train, weights
+from helpers import BOX, PB_SAC, ROOT, SCRIPTS, column, each, load, read_json, set_up, settings, train, weights
 
-import pb_sac_continuous as pb
 import sac_baseline as sac
 from pb_certify.upgrade.settings import BEHAVED_BY
 
-BOX = ["pb_sac_continuous", "sac_baseline"]
 STORED = ROOT / "tests" / "fixtures" / "format1"
 
 
@@ -24,19 +21,30 @@ def settled(script, env_id, **given):
 
 
 @each(BOX)
-def test_auto_is_fast_only_where_that_was_measured(script):
-    for env_id in "Humanoid-v5", "Walker2d-v5", "HalfCheetah-v5":
-        args = settled(script, env_id)
-        assert (args.preset, args.final_policy, args.layer_norm) == ("fast", "best", True)
-    args = settled(script, "Reacher-v5")
-    assert (args.preset, args.final_policy, args.update_frequency, args.eval_frequency) == ("auto", "last", 1, 0)
+def test_the_default_follows_the_runs_length_and_the_time_limit_and_not_the_task(script):
+    free = {"env_id", "run_dir"}
+    first, *others = (vars(settled(script, env_id)) for env_id in ("Humanoid-v5", "Ant-v5", "Swimmer-v5"))
+    assert all({name for name in first if first[name] != other[name]} <= free for other in others)
+    assert first.items() >= dict(n_atoms=51, unit_norm=True, update_frequency=4, n_step=3, final_policy="best").items()
+    short = settled(script, "Humanoid-v5", total_timesteps=20_000)
+    assert (short.update_frequency, short.n_step, short.learning_starts) == (1, 1, 1_000)
+    assert settled(script, "Pendulum-v1").n_step == 1
+    assert vars(settled(script, "Ant-v5", preset="fast")) | dict.fromkeys([*free, "preset"]) == first | dict.fromkeys(
+        [*free, "preset"]
+    )
+
+
+@each(SCRIPTS)
+def test_a_network_keeps_its_best_policy_by_default(script):
+    args = settled(script, "Pendulum-v1" if script == "pb_sac_continuous" else "CartPole-v1")
+    assert args.final_policy == "best" and 0 < args.eval_frequency <= args.total_timesteps / 10
 
 
 @each(BOX)
 def test_a_given_value_wins_even_where_it_equals_the_usual_one(script, monkeypatch):
-    given = dict(tau=0.005, update_frequency=1, hidden_size=256, n_step=1, layer_norm=False, final_policy="last")
+    given = dict(tau=0.005, update_frequency=1, hidden_size=256, n_step=1, batch_norm=False, final_policy="last")
     args = settled(script, "Walker2d-v5", **given)
-    assert args.preset == "fast" and vars(args).items() >= given.items() and args.eval_frequency == 0
+    assert vars(args).items() >= given.items() and args.eval_frequency == 0
     assert settled(script, "Walker2d-v5", eval_frequency=0).final_policy == "last"
 
     module, seen = importlib.import_module(script), []
@@ -70,7 +78,7 @@ def test_cleanrl_gives_the_settings_that_the_release_chose(script):
     """The stored runs were given a few small sizes, and had all else from the release's defaults."""
     config = read_json(STORED / script / "config.json")
     args = vars(settled(script, config["env_id"], preset="cleanrl"))
-    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha"}
+    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha", "onednn"}
     released = {name: value for name, value in (BEHAVED_BY[script] | config).items() if name in args.keys() - free}
     assert len(released) > 25 and args.items() >= released.items()
 
@@ -80,19 +88,8 @@ def test_cleanrl_and_paper_have_no_ingredient_of_fast(script):
     for preset in "cleanrl", "paper":
         args = settled(script, "Humanoid-v5", preset=preset)
         assert (args.hidden_size, args.update_frequency, args.n_step, args.policy_updates) == (256, 1, 1, None)
-        assert not (args.norm_obs or args.norm_rewards or args.layer_norm or args.eval_frequency)
-
-
-@pytest.mark.slow
-def test_a_stored_run_stays_as_it_began_where_auto_now_means_fast(tmp_path, monkeypatch):
-    kept = dict(env_id="Walker2d-v5", total_timesteps=110, max_episode_steps=10)
-    with monkeypatch.context() as before:
-        before.delitem(sac.DEFAULTS, "fast Walker2dEnv")
-        folder = train("sac_baseline", tmp_path / "run", **kept)
-    began = read_json(shutil.copy(folder / "config.json", tmp_path / "began.json"))
-    assert call("sac_baseline", resume=str(folder), total_timesteps=120) == 0
-    now = read_json(folder / "config.json")
-    assert {name for name in now if now[name] != began[name]} == {"total_timesteps", "resume"}
+        assert not (args.norm_obs or args.norm_rewards or args.n_atoms or args.unit_norm or args.batch_norm)
+        assert not (args.average_actor or args.eval_frequency)
 
 
 def summed(episodes, count, size=100):
@@ -141,7 +138,7 @@ def test_the_target_discounts_by_the_steps_that_were_summed():
 
 def test_the_unit_of_rewards_is_the_deviation_of_the_running_return():
     def unit_after(*steps):
-        scale = sac.RewardScale(sac.Args(norm_rewards=True, gamma=0.5))
+        scale = sac.RewardScale(sac.Args(norm_rewards=True, gamma=0.5, n_atoms=0))
         for reward, done in steps:
             scale.update(reward, done)
         return scale.unit()
@@ -162,28 +159,47 @@ def test_normalised_rewards_make_learning_blind_to_their_scale_and_logs_stay_raw
     np.testing.assert_allclose(64 * returns[0], returns[1], rtol=1e-3)
 
 
+def test_the_atoms_reach_beyond_the_value_of_a_reward_that_never_ends():
+    scale = sac.RewardScale(sac.Args(norm_rewards=True, gamma=0.99, n_atoms=51))
+    for _ in range(1_000):
+        scale.update(3.0, terminated=False)
+    assert 3 / (1 - 0.99) / scale.unit() == pytest.approx(4, rel=1e-3)
+
+
+def test_the_projection_shares_a_value_between_its_neighbours_and_clips_at_the_ends():
+    values, chances = torch.tensor([[-9.0, 1.25, 7]]), torch.tensor([[0.5, 0.4, 0.1]])  # the atoms are -5, 0 and 5
+    assert sac.projected(values, chances).tolist() == [pytest.approx([0.5, 0.3, 0.2], abs=1e-3)]
+
+
+def test_the_categorical_loss_is_the_cross_entropy_to_the_smaller_targets_shifted_distribution():
+    agent = sac.SAC(*set_up("sac_baseline", env_id="toy_envs:Constant-v0", backup_entropy=False, n_atoms=11))
+    atoms, logits = torch.arange(-5.0, 6), torch.randn(11)
+    sure_of = torch.stack([(atoms == 4).log(), (atoms == -4).log()])
+    agent.critics.forward = lambda obs, action: logits.expand(2, len(obs), 11)
+    agent.targets.forward = lambda obs, action: sure_of[:, None].expand(2, len(obs), 11)
+    batch = summed([(1, False)], 5)  # it pays 1, and is discounted by 0.5
+    expected = -2 * logits.log_softmax(0)[atoms == 1 + 0.5 * -4].item()
+    assert agent.critic_loss(batch).item() == pytest.approx(expected, rel=1e-5)
+
+
+@each(BOX)
+def test_hidden_units_keep_norm_1_and_the_saved_policy_is_the_actors_average(script, tmp_path):
+    folder = train(script, tmp_path, final_policy="last", pb_update_freq=0, policy_lr=0.01, q_lr=0.01)
+    state, saved = load(folder / "checkpoint.pt")["parts"]["agent"]["state_dict"], load(folder / "policy.pt")["weights"]
+    first = torch.cat([state["critics.1.w_obs"], state["critics.1.w_action"]])
+    for units in first, state["critics.0.w2"], state["policy.net.1.weight"].T, state["policy.net.4.weight"].T:
+        torch.testing.assert_close(units.norm(dim=0), torch.ones(32))
+    assert all(torch.equal(weight, state[f"average.net.{name}"]) for name, weight in saved.items())
+    assert 0 < (saved["7.weight"] - state["policy.net.7.weight"]).norm() < 0.5 * saved["7.weight"].norm()
+    assert torch.equal(saved["0.mean"], state["policy.net.0.mean"]) and saved["0.count"] > 0
+
+
 def test_training_acts_with_the_current_weights_and_statistics_and_a_frozen_copy_with_its_own():
     policy = sac.make_policy(*set_up("sac_baseline", env_id="Pendulum-v1", preset="fast"))
     obs, copy = np.float32([1, -2, 300]), sac.frozen(policy)
     before = policy.outputs(obs)
     policy.net[0].update(torch.randn(50, 3) + 2)
     assert not np.allclose(policy.outputs(obs), before) and np.array_equal(copy.outputs(obs), before)
-
-
-@pytest.mark.slow
-def test_onednn_multiplies_in_updates_alone_and_a_seed_repeats(tmp_path, monkeypatch):
-    seen, matmul = set(), torch.backends.mkldnn.matmul
-
-    def noting(owner, name):
-        method = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: seen.add((name, matmul.fp32_precision)) or method(*args))
-
-    noting(pb.SAC, "critic_loss")
-    noting(pb.ContinuousPolicy, "outputs")
-    small = dict(onednn=True, total_timesteps=140, cert_episodes=1)
-    first, second = (train("pb_sac_continuous", tmp_path / name, **small) for name in "ab")
-    assert seen == {("critic_loss", "bf16"), ("outputs", "none")} and torch.equal(weights(first), weights(second))
-    assert {weight.dtype for weight in load(first / "policy.pt")["weights"].values()} == {torch.float32}
 
 
 @pytest.mark.slow
@@ -198,7 +214,13 @@ def test_a_fast_run_learns_and_still_logs_every_cycle(script, tmp_path):
 
 @pytest.mark.parametrize(
     ("given", "cause"),
-    [(dict(n_step=0), "--n-step must be"), (dict(env_id="CartPole-v1", layer_norm=True), "is for Box actions")],
+    [
+        (dict(n_step=0), "--n-step must be"),
+        (dict(n_atoms=1), "--n-atoms must be"),
+        (dict(n_atoms=51, norm_rewards=False), "need --norm-rewards"),
+        (dict(layer_norm=True, batch_norm=True), "not both"),
+        (dict(env_id="CartPole-v1", layer_norm=True), "is for Box actions"),
+    ],
 )
 def test_an_ingredient_that_does_not_fit_is_refused(given, cause, tmp_path, capsys):
     train("sac_baseline", tmp_path / "run", code=2, **given)

@@ -55,7 +55,7 @@ def test_a_stored_run_goes_on_with_its_own_settings(script, release):
     assert call(script, resume=str(folder), total_timesteps=200) == 0
     assert rows(folder)[: len(before)] == before and rows(folder)[-1]["global_step"] == 200
     now = read_json(folder / "config.json")
-    assert {name for name in config if now[name] != config[name]} <= {
+    assert {name for name in config.keys() - {"onednn"} if now[name] != config[name]} <= {
         "total_timesteps",
         "resume",
         "run_dir",

@@ -35,7 +35,7 @@ def test_the_table_sampler_and_step_give_the_same_returns_and_lengths(mask, std,
     samples = pb.sample_sepsis(env, range(60_000), **options), pb.play_episodes(env, range(8_000), **options)
     cells = [
         2 * np.minimum(lengths, 30) + pb.discounted_returns(rewards, lengths, 1).astype(int)
-        for rewards, lengths, _ in samples
+        for rewards, lengths, *_ in samples
     ]
     table = np.array([np.bincount(cell, minlength=62) for cell in cells])
     assert scipy.stats.chi2_contingency(table[:, table.sum(0) > 0]).pvalue > 0.001

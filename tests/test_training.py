@@ -27,6 +27,7 @@ from helpers import (
 from toy_envs import Constant, Reach
 
 import sac_baseline as sac
+from pb_certify.commands import verify
 
 FAST = dict(policy_lr=0.01, q_lr=0.01, learning_rate=0.01, gamma=0.5, pb_update_freq=1_000)
 
@@ -92,6 +93,7 @@ def test_only_termination_stops_the_bootstrap(script, terminate, value, tmp_path
         learned = resumed_run(script, tmp_path).agent.critic(torch.zeros(1)).item()
     else:
         learned = column(tmp_path, "losses/q_values" if script == "dqn_baseline" else "losses/qf1_values")[-1]
+        learned *= resumed_run(script, tmp_path).agent.reward_scale.unit()
     assert learned == pytest.approx(value, abs=0.1)
 
 
@@ -154,7 +156,8 @@ def test_the_default_run_folder_has_a_safe_name_and_versioned_files(script, tmp_
     assert call(script, **settings(script, exp_name="../my run")) == 0
     (folder,) = (tmp_path / "runs").iterdir()
     assert folder.name.startswith(f"toy_envs_{TOY[script]}-v0__.._my_run__1__")
-    expected = {"config.json", "metrics.jsonl", "policy.pt", "checkpoint.pt", "script.py"}
+    expected = {"config.json", "metrics.jsonl", "policy.pt", "checkpoint.pt", "script.py", "SHA256SUMS"}
+    expected |= {"best_policy.pt"} if TOY[script] == "Reach" else set()
     expected |= {"posterior.pt", "certificates.jsonl", "certificate.json"} if script in PB_SAC else set()
     assert {path.name for path in folder.iterdir()} - {"replay"} == expected
     assert all(load(path)["format"] == 1 + (path.name == "checkpoint.pt") for path in folder.rglob("*.pt"))
@@ -204,3 +207,16 @@ def test_the_time_left_counts_pauses_once_and_the_warm_up_not_at_all(tmp_path, m
     train("sac_baseline", tmp_path, Timed, norm_obs=False)  # no trial, whose steps would move the clock
     left = dict(re.findall(r"step (\d+), .* ([\d:]+) left", capsys.readouterr().out))
     assert (left["200"], left["220"]) == ("06:40", "11:57")  # 200 steps at 200 s in 100, and 180 at 478.5 s in 120
+
+
+@each(["pb_sac_discrete", "ppo_baseline"])
+def test_verify_names_any_file_of_a_finished_run_in_which_a_byte_changed(script, tmp_path, capsys):
+    folder = train(script, tmp_path / "run", total_timesteps=200)
+    assert verify.cli(["run"]) == 0 and "not checked  the run's" not in capsys.readouterr().out
+    for path in [path for path in folder.rglob("*") if path.is_file() and path.name != "SHA256SUMS"]:
+        data = bytearray(original := path.read_bytes())
+        data[data.index(b"data.pkl") + 99 if path.suffix == ".pt" else len(data) // 2] ^= 1
+        path.write_bytes(data)
+        assert verify.cli(["run"]) == 3
+        assert any("DIFFERS" in line and path.name in line for line in capsys.readouterr().out.splitlines())
+        path.write_bytes(original)

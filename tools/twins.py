@@ -25,7 +25,7 @@ def definitions(path: Path) -> dict[str, tuple[slice, list[str]]]:
         prefix, nodes = (f"{top.name}.", top.body) if isinstance(top, ast.ClassDef) else ("", [top])
         for node in nodes:
             if isinstance(node, ast.FunctionDef):
-                span = slice(min(part.lineno for part in [node, *node.decorator_list]) - 1, node.end_lineno)
+                span = slice(min([node.lineno, *(part.lineno for part in node.decorator_list)]) - 1, node.end_lineno)
                 found[prefix + node.name] = span, text.splitlines(keepends=True)[span]
     return found
 

@@ -83,7 +83,7 @@ def read_record(path: Path, found: Findings, unsealed: str) -> Record:
         found.all_of([] if holds else [f"{path.name} was changed after it was written"], path.name)
         for name, sha256 in record["outputs"].items():
             found.compare(name, path.with_name(name), sha256)
-    else:
+    elif not (path.name == "certificate.json" and path.with_name("SHA256SUMS").exists()):
         found.skip(f"{unsealed}: the record has no such hash")
     return record
 
@@ -175,7 +175,8 @@ def verdict_fits(certificate: Record) -> bool:
         claims.append(rate["upper_bound"] is not None and rate["upper_bound"] <= rate["at_most"])
     if certificate.get("comparisons") and not claims:
         return True
-    return (certificate["verdict"] == "PASS") == (bool(claims) and all(claims) and not certificate.get("withheld"))
+    withheld = certificate.get("withheld") and not rate  # which is about the mean, and a rate has its own bound
+    return (certificate["verdict"] == "PASS") == (bool(claims) and all(claims) and not withheld)
 
 
 def verify_certificate(path: Path, found: Findings) -> str:
@@ -207,14 +208,19 @@ def verify_run(folder: Path, args: VerifyArgs, found: Findings) -> None:
             sha256 = own if path.name == "certificate.json" else sha256
         except DAMAGE as error:
             found.differ(f"{path.name} is damaged ({type(error).__name__}: {error})")
-    for path in sorted(folder.glob("*.pt")):
+    for path in sorted([*folder.glob("*.pt"), *folder.glob("replay/*.pt")]):
         try:
             read_torch(path, any_format=True)
             found.agree(f"{path.name}, with its own checksums")
         except BadInput as error:
             found.differ(str(error))
-    if (folder / "config.json").exists():
-        found.skip("the run's settings, metrics, replay buffer and code: a run keeps no hash of them")
+    if (folder / "SHA256SUMS").exists():
+        for line in (folder / "SHA256SUMS").read_text(errors="replace").splitlines():
+            found.compare(name := line[66:], folder / name, line[:64])
+    elif (folder / "config.json").exists():
+        found.skip(
+            "the run's settings, metrics and code: it has no SHA256SUMS, so is unfinished or of an earlier release"
+        )
     if sha256 is None:
         found.skip("any claim about policy.pt: there is no certificate.json to go by")
         sha256 = file_sha256(folder / "policy.pt") if (folder / "policy.pt").is_file() else None

@@ -1,0 +1,101 @@
+"""Starting from an earlier run."""
+
+import hashlib
+import shutil
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from helpers import PB_SAC, ROOT, TOY, call, column, each, load, read_json, train
+from toy_envs import Pick, Reach
+
+import certify
+import pb_sac_continuous as pb
+
+IDLE = dict(total_timesteps=20, learning_starts=1_000, pb_update_freq=0)
+QUICK = dict(
+    total_timesteps=600, gamma=0.5, policy_lr=0.01, q_lr=0.01, env_kwargs={"end_chance": 0}, pb_update_freq=300
+)
+
+
+def state(folder):
+    return load(folder / "checkpoint.pt")["parts"]["agent"]["state_dict"]
+
+
+@pytest.mark.slow
+@each(PB_SAC)
+def test_a_run_takes_the_policy_the_deviations_and_the_critics_and_resumes_without_them(script, tmp_path):
+    old = train(script, tmp_path / "old", pb_beta=1e-5, **QUICK)
+    new = train(script, tmp_path / "new", prior=str(old), hidden_size=None, **QUICK | IDLE)
+    assert read_json(new / "certificate.json")["mean_return"] > 17  # of 20; random actions earn 12 or less
+    deviations = [torch.cat([x.flatten() for x in load(run / "posterior.pt")["std"].values()]) for run in (old, new)]
+    assert torch.equal(*deviations) and deviations[0].std() > 0
+    assert all(torch.equal(x, state(new)[name]) for name, x in state(old).items() if name.startswith("critics"))
+    assert (
+        read_json(new / "config.json")["prior_sha256"] == hashlib.sha256((old / "policy.pt").read_bytes()).hexdigest()
+    )
+    shutil.rmtree(old)
+    assert call(script, resume=str(new), total_timesteps=40) == 0
+    assert read_json(new / "certificate.json")["mean_return"] > 17
+
+
+@each(PB_SAC)
+def test_no_counted_episode_is_one_that_the_priors_run_played_with_the_same_seed(script, tmp_path, monkeypatch):
+    seeds, reset = [], Reach.reset
+    monkeypatch.setattr(Reach, "reset", lambda env, seed, **_: seeds.append(seed) or reset(env, seed=seed))
+    small = IDLE | dict(eval_frequency=0)
+    old, earlier = train(script, tmp_path / "old", **small), set(seeds)
+    seeds.clear()
+    train(script, tmp_path / "new", prior=str(old), **small)
+    assert len(set(seeds) - earlier) == 20 + 60
+
+
+@pytest.mark.slow
+@each(PB_SAC)
+def test_a_prior_from_the_reversed_reward_is_unlearned(script, tmp_path):
+    kind, quick = Reach if TOY[script] == "Reach" else Pick, QUICK | dict(env_kwargs={}, max_episode_steps=20)
+    old = train(script, tmp_path / "old", lambda: gym.wrappers.TransformReward(kind(0), lambda r: 1 - r), **quick)
+    new = train(
+        script,
+        tmp_path / "new",
+        lambda: kind(0),
+        prior=str(old),
+        eval_frequency=300,
+        **quick | dict(total_timesteps=900),
+    )
+    assert column(new, "eval/mean_return")[0] < 8 and read_json(new / "certificate.json")["mean_return"] > 17
+
+
+@pytest.mark.parametrize("release", ["format1", "release-0.2.0"])
+@each(PB_SAC)
+def test_a_run_of_an_earlier_release_gives_its_policy(script, release, tmp_path, capsys):
+    old = ROOT / "tests" / "fixtures" / release / script
+    task = {name: read_json(old / "config.json")[name] for name in ("env_id", "env_kwargs")}
+    new = train(script, tmp_path, prior=str(old), hidden_size=None, **IDLE | task)
+    assert "takes the policy, posterior\n" in capsys.readouterr().out
+    probes, policy = load(old / "policy.pt")["probes"], certify.load_policy(new)
+    actions = [policy(obs, {}) for obs in policy.observation_space.from_jsonable(probes["observations"])]
+    np.testing.assert_allclose(actions, probes["actions"], atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("script", "changes", "message"),
+    [
+        ("pb_sac_continuous", dict(env_id="Pendulum-v1"), "the prior's spaces are"),
+        ("pb_sac_continuous", dict(hidden_size=64), "the prior has --hidden-size 32"),
+        ("pb_sac_continuous", dict(prior="nowhere"), "does not exist"),
+        ("pb_sac_discrete", {}, "does not fit the networks"),
+    ],
+)
+def test_a_prior_that_does_not_fit_is_refused(script, changes, message, tmp_path, capsys):
+    old = train("sac_baseline", tmp_path / "old", **IDLE)
+    train(script, tmp_path / "new", code=2, **dict(prior=str(old)) | changes)
+    assert message in capsys.readouterr().err and not (tmp_path / "new").exists()
+
+
+def test_the_wasserstein_distance_is_that_of_two_diagonal_gaussians(tmp_path, monkeypatch):
+    monkeypatch.setattr(pb, "fit_posterior", lambda agent, mean, std, obs: (mean + 0.003, std + 0.004, 0.0))
+    folder = train("pb_sac_continuous", tmp_path, total_timesteps=170)
+    count = sum(x.numel() for x in load(folder / "posterior.pt")["std"].values())
+    assert column(folder, "pac_bayes/wasserstein") == [pytest.approx(0.005 * count**0.5, rel=1e-3)]

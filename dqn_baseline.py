@@ -1602,11 +1602,12 @@ def watching_for_hangs(signals: list[int]) -> Iterator[None]:
                     os._exit(128 + signals[0])
             earlier = call
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
     try:
         yield
     finally:
         over.set()
+        watcher.join()  # it holds frames, and torch aborts if a thread frees a tensor while Python shuts down
 
 
 def flag(name: str) -> str:

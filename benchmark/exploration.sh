@@ -1,3 +1,3 @@
 #!/usr/bin/env bash
 # Ways of exploring, on sparse and dense rewards. --help lists the options.
-exec "${PYTHON:-python}" "$(dirname "$0")/exploration.py" "$@"
+exec "${PYTHON:-python}" "$(dirname "$0")/learning/exploration.py" "$@"

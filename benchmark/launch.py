@@ -41,14 +41,27 @@ SUITES = {
             "paper": "pb_sac --preset paper",
         },
     ),
+    "ten_tasks": (
+        [f"{name}-v5" for name in "Humanoid Walker2d HalfCheetah Hopper Ant Swimmer Pusher".split()]
+        + ["Pendulum-v1", "CartPole-v1", "Acrobot-v1"],
+        {"pb_sac": "pb_sac"},
+    ),
+    "safety": (
+        [f"benchmark.learning.speed_limits:Slow{body}-v0" for body in ("Hopper", "Walker2d", "HalfCheetah")],
+        {
+            "safe": "pb_sac --max-violation-rate 0.05 --clip-below 0 --total-timesteps 500000",
+            "unlimited": "sac_baseline --total-timesteps 500000",
+        },
+    ),
     "ingredients": (
         ["Humanoid-v5", "HalfCheetah-v5"],
         {
-            "fast": "sac_baseline --preset fast",
-            "raw_observations": "sac_baseline --preset fast --no-norm-obs",
-            "raw_rewards": "sac_baseline --preset fast --no-norm-rewards",
-            "plain_critics": "sac_baseline --preset fast --no-layer-norm",
-            "one_step": "sac_baseline --preset fast --n-step 1",
+            "fast": "sac_baseline",
+            "squared_error": "sac_baseline --n-atoms 0",
+            "free_weights": "sac_baseline --no-unit-norm",
+            "layer_norm": "sac_baseline --layer-norm",
+            "latest_actor": "sac_baseline --no-average-actor",
+            "one_step": "sac_baseline --n-step 1",
         },
     ),
 }

@@ -22,9 +22,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter
 from matplotlib.transforms import ScaledTranslation
 
-from benchmark.aggregate import Comparison, comparisons, markdown_row
-from benchmark.experiments import Groups, grouped, ours_first, variant_names
-from benchmark.records import RETURN, SECONDS, Record, read_records, write_records
+from benchmark.plotting.aggregate import Comparison, comparisons, markdown_row
+from benchmark.plotting.experiments import Groups, grouped, ours_first, variant_names
+from benchmark.plotting.records import RETURN, SECONDS, Record, read_records, write_records
 from pb_certify.certificate.wording import round_down
 
 BANDS = "Means over seeds, with Student's 95% intervals; a thin line where only some runs have come so far."

@@ -12,7 +12,7 @@ from helpers import ROOT
 
 import certify
 import improve_offline
-from benchmark.offline_coverage import LOGGING, TARGET, ward
+from benchmark.validity.offline_coverage import LOGGING, TARGET, ward
 
 FIXTURES = Path(__file__).parent / "fixtures" / "certify"
 
@@ -77,3 +77,8 @@ def ward_steps(episodes, benefit=0.1, seed=0):
 def save_steps(steps, name="log.csv"):
     pd.DataFrame(steps).to_csv(name, index=False)
     return name
+
+
+def certified(env="Side", policy="right", workers=0, episodes=60):
+    target = f"habit_envs:{policy}", "--env-id", f"habit_envs:{env}-v0"
+    return "policy", *target, "--episodes", episodes, "--workers", workers

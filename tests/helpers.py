@@ -140,3 +140,9 @@ def weights(folder):
 
 def snapshot(folder):
     return {str(path): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def trained(script, env, code=0, **changes):
+    kwargs = ({"box": True} if script == "pb_sac_continuous" else {}) | changes.pop("env_kwargs", {})
+    changes = dict(pb_update_freq=0, total_timesteps=120) | changes
+    return train(script, Path("run"), code=code, env_id=f"habit_envs:{env}-v0", env_kwargs=kwargs, **changes)

@@ -27,7 +27,7 @@ def test_flags_and_links_exist(page):
     text = page.read_text()
     text = text.replace("my_sac.py", "pb_sac_continuous.py")  # the manual's copy
     assert set(re.findall(r"(?<![\w-])--([a-z][\w-]*)", text)) - {"save-model"} <= flags_of(
-        [*ROOT.glob("*.py"), *PACKAGE, *ROOT.glob("benchmark/*.py")]
+        [*ROOT.glob("*.py"), *PACKAGE, *ROOT.glob("benchmark/**/*.py")]
     )
     for command in re.findall(r"^python (\S+\.py .*)", text.replace("\\\n", ""), re.MULTILINE):
         scripts = [ROOT / name for name in re.findall(r"[\w/]+\.py\b", command)]

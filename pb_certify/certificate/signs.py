@@ -1,6 +1,6 @@
 """Signs, in the numbers alone, that a file's episodes are not independent draws in no particular order.
 
-Chance can give each of them. All must stay below 1 in 200 honest files: benchmark/honest_files.py counts them.
+Chance can give each of them. All must stay below 1 in 200 honest files: benchmark/validity/honest_files.py counts them.
 """
 
 import math

@@ -12,7 +12,7 @@ from certify_helpers import result_of, run_fixture, save_steps  # noqa: F401
 from helpers import load
 
 import certify
-from benchmark import offline_features, patients
+from benchmark.logs import offline_features, patients
 from pb_certify.certificate.record import Certificate
 from pb_certify.certificate.wording import summary
 from pb_certify.commands.improve import improve as learn_and_certify

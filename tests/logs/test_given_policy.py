@@ -11,8 +11,8 @@ from certify_helpers import result_of, run_fixture, save_steps, ward_steps, writ
 from helpers import train
 
 import certify
-from benchmark.offline_coverage import LOGGING, TARGET, ward
-from benchmark.sepsis_value import saved_probabilities, sepsis, sepsis_tables
+from benchmark.learning.sepsis_value import saved_probabilities, sepsis, sepsis_tables
+from benchmark.validity.offline_coverage import LOGGING, TARGET, ward
 from pb_certify.bounds import clopper_pearson
 from pb_certify.certificate.record import Certificate
 from pb_certify.certificate.wording import summary

@@ -14,9 +14,9 @@ from certify_helpers import FIXTURES, copy_of_the_program, result_of, run_fixtur
 from helpers import finish, load, read_json, snapshot, start
 
 import certify
-from benchmark import sepsis_logs
-from benchmark.offline_coverage import LOGGING, as_log, rare_actions, ward
-from benchmark.sepsis_value import saved_probabilities, true_value
+from benchmark.learning.sepsis_value import saved_probabilities, true_value
+from benchmark.logs import sepsis_logs
+from benchmark.validity.offline_coverage import LOGGING, as_log, rare_actions, ward
 from pb_certify.commands.improve import improve as learn_and_certify
 from pb_certify.logs.control import known_ratios, paused_sums
 from pb_certify.logs.learning import learn, shrunk_advantages, split_episodes

@@ -8,7 +8,7 @@ import pytest
 from certify_helpers import run_fixture, save_steps, ward_steps  # noqa: F401
 
 import certify
-from benchmark import useless_drug
+from benchmark.validity import useless_drug
 from pb_certify.logs.learning import split_episodes
 from pb_certify.logs.reading import read_log
 

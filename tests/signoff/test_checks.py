@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from benchmark.signoff import PLANS, exact_course, our_limits, simulate, walds_limits
+from benchmark.validity.signoff import PLANS, exact_course, our_limits, simulate, walds_limits
 from pb_certify.signoff.checks import Check, plan_verdict, shown_value
 from pb_certify.signoff.plan import Requirement
 

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from signoff_world import BEATS, EARNS, SAFE, episodes, exit_code, sign, write_plan
 
-from benchmark.signoff import chance_of_an_alarm, our_limits
+from benchmark.validity.signoff import chance_of_an_alarm, our_limits
 from pb_certify import signoff
 from pb_certify.commands import verify
 from pb_certify.signoff.checks import Check

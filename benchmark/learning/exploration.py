@@ -1,0 +1,164 @@
+"""Does the posterior help to explore? Six ways of acting in training, on tasks with sparse and with dense rewards.
+
+    benchmark/exploration.sh
+    benchmark/exploration.sh --tasks MountainCarContinuous-v0 --variants sac draws --seeds 1 2 3
+
+All have the same small networks and steps. The deterministic policy is tested every 4,000 steps, and a sparse task is
+solved, and its run ends, once a test reaches the task's mark. Results are appended to --out, and a second call makes
+only the runs that are missing.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import gymnasium as gym
+import numpy as np
+import scipy.special
+import scipy.stats
+import torch
+
+import pb_sac_continuous
+import pb_sac_discrete
+from benchmark.plot import mean_with_interval
+from benchmark.plotting.records import read_lines
+
+# For each task: its steps, and the mean return that solves it; none where the rewards are dense.
+TASKS: dict[str, tuple[int, float | None]] = {
+    "MountainCarContinuous-v0": (20_000, 80),
+    "MountainCar-v0": (20_000, -180),
+    "benchmark.learning.sparse_tasks:SwingUp-v0": (20_000, 20),
+    "benchmark.learning.sparse_tasks:LatePole-v0": (20_000, 50),
+    "Pendulum-v1": (12_000, None),
+    "Reacher-v5": (12_000, None),
+}
+SMALL: dict[str, Any] = dict(
+    preset="fast", hidden_size=64, batch_size=128, learning_starts=1_000, update_frequency=8, policy_frequency=1,
+    policy_lr=3e-3, q_lr=3e-3, anneal_lr=False, tau=0.05, n_step=5, alpha=0.01, norm_obs=True, norm_rewards=True,
+    eval_frequency=4_000, eval_episodes=5, log_frequency=1_000, checkpoint_frequency=10**6, threads=1, cuda=False,
+    pb_workers=0, pb_update_freq=0, pb_trajectories=1, pb_horizon=10, pb_explore=0, pb_lambda=0,
+)  # fmt: skip
+FOR_BOX: dict[str, Any] = dict(n_atoms=0, unit_norm=False, average_actor=False, layer_norm=True)
+SHARE = 0.5
+VARIANTS: dict[str, dict[str, Any]] = {
+    "sac": {},
+    "correlated_noise": dict(pb_explore=SHARE),
+    "draws": dict(pb_explore=SHARE),  # with no cycle, the posterior is its prior
+    "fitted_draws": dict(pb_explore=SHARE, pb_update_freq=4_000, pb_horizon=200, pb_init_std=0.1, pb_beta=1e-5),
+    "best_of_8": dict(pb_explore=SHARE),
+    "injection": dict(pb_update_freq=4_000, pb_horizon=75, pb_lambda=0.01),
+}
+Result = dict[str, Any]
+
+
+class CorrelatedNoise:
+    """The rival. As many episodes add noise to the actor's outputs, of the same size, with a correlation of 0.95."""
+
+    def __init__(self, policy: Any, *_: Any) -> None:
+        self.policy, self.noise = policy, np.zeros(0)
+
+    def explore(self, obs: Any, *mask_and_rng: Any, uniform: bool) -> Any:
+        (*mask, rng), outputs = mask_and_rng, self.policy.outputs(obs)
+        fresh = rng.standard_normal(len(outputs))
+        self.noise = 0.95 * self.noise + math.sqrt(1 - 0.95**2) * fresh if self.noise.size else fresh
+        return self.policy.best(outputs + pb_sac_discrete.Explorer.SIZE * self.noise, *mask)
+
+
+def best_of_8(pb: Any, agents: list[Any]) -> Callable:
+    """Each exploring episode takes the draw that the smaller critic values most, on a batch of states."""
+    draw, mask = pb.Explorer, [torch.ones(1, 1, dtype=torch.bool)] * (pb is pb_sac_discrete)
+
+    @torch.no_grad()
+    def best(policy: Any, std: torch.Tensor, buffer: Any, rng: np.random.Generator) -> Any:
+        obs = buffer.observations(rng.integers(buffer.written, size=128))
+        explorers = [draw(policy, std, buffer, rng) for _ in range(8)]
+        return max(explorers, key=lambda each: policy.q_of(each.policy(obs), agents[0].critics, obs, *mask).mean())
+
+    return best
+
+
+class Over(BaseException):
+    """Ends a run before its final certificate."""
+
+
+def train(task: str, variant: str, seed: int, folder: str) -> Result:
+    """The script's own `main`, up to the test that solves the task or the last one."""
+    steps, mark = TASKS[task]
+    with pb_sac_discrete.make_by_id(task) as env:
+        pb: Any = pb_sac_continuous if isinstance(env.action_space, gym.spaces.Box) else pb_sac_discrete
+    settings = dict(env_id=task, seed=seed, total_timesteps=steps, run_dir=folder) | SMALL | VARIANTS[variant]
+    settings |= FOR_BOX if pb is pb_sac_continuous else {}
+    result: Result = dict(task=task, variant=variant, seed=seed)
+    agents, start = [], time.process_time()
+
+    class Watched(pb.Run):
+        def __init__(self, *parts: Any, **named: Any) -> None:
+            super().__init__(*parts, **named)
+            agents.append(self.agent)
+
+        def keep_if_best(self, returns: np.ndarray, *_: float) -> None:
+            solved = None if mark is None else bool(returns.mean() >= mark)
+            result.update(solved=solved, steps=self.progress.step, mean_return=float(returns.mean()))
+            self.progress.last["test"] = self.progress.step
+            if solved or self.finished():
+                raise Over
+
+    explorer = {"correlated_noise": CorrelatedNoise, "best_of_8": best_of_8(pb, agents)}.get(variant, pb.Explorer)
+    with mock.patch.multiple(pb, Run=Watched, Explorer=explorer), contextlib.suppress(Over):
+        pb.main(pb.Args(**settings))
+    return result | {"seconds": round(time.process_time() - start, 2)}
+
+
+def cell(runs: list[Result]) -> str:
+    if not runs:
+        return ""
+    if runs[0]["solved"] is None:
+        return mean_with_interval([run["mean_return"] for run in runs])
+    solved = sum(run["solved"] for run in runs)
+    low, high = scipy.stats.binomtest(solved, len(runs)).proportion_ci()
+    return f"{solved} of {len(runs)} ({low:.0%} to {high:.0%})"
+
+
+def table(results: list[Result]) -> str:
+    lines = ["| Task | " + " | ".join(VARIANTS) + " |", "|---" * (len(VARIANTS) + 1) + "|"]
+    for task in TASKS:
+        runs = [[run for run in results if (run["task"], run["variant"]) == (task, name)] for name in VARIANTS]
+        if any(runs):
+            lines.append(f"| {task.rpartition(':')[2]} | " + " | ".join(map(cell, runs)) + " |")
+        if TASKS[task][1] is None and any(runs):
+            seconds = [f"{np.median([run['seconds'] for run in each]):.1f}" if each else "" for each in runs]
+            lines.append("| Its median seconds | " + " | ".join(seconds) + " |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=range(1, 11))
+    parser.add_argument("--out", type=Path, default=Path("runs/exploration.jsonl"))
+    args = parser.parse_args()
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.touch()
+
+    for seed, task, variant in itertools.product(args.seeds, args.tasks, args.variants):
+        if all((run["task"], run["variant"], run["seed"]) != (task, variant, seed) for run in read_lines(args.out)):
+            with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+                result = train(task, variant, seed, folder)
+            with args.out.open("a") as file:
+                print(json.dumps(result), file=file)
+            print(json.dumps(result), flush=True)
+    print(table(read_lines(args.out)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""The manual's commands: the short ones are run as typed, in order, and the long ones are parsed."""
+"""The manual's commands and programs: the short ones are run as typed, in order, and the long ones are parsed."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from benchmark import launch
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block that holds one of these takes minutes, or needs what the tests don't install. Every other block is run.
-LONG = ["make ", "Humanoid", "stable_baselines3", "--total-episodes", "plan.toml", "runs/early"]
+LONG = ["make ", "Humanoid", "stable_baselines3", "--total-episodes", "plan.toml", "tank.onnx"]
 LONG += [r"benchmark/(?!logs/patients)"]
 
 
@@ -46,13 +46,23 @@ def clone(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0}, raising=False)  # one core, so no workers
 
 
+def programs(page):
+    """The short blocks of Python, each with the name under which the page says to save it, if any."""
+    found = re.findall(r"(?:[Ss]ave this as\s`([^`]+)`:\n\n)?```python\n(.*?)```", page.read_text(), re.DOTALL)
+    return [(name, source) for name, source in found if not re.search("|".join(LONG), source)]
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, long=False)], ids=lambda page: page.name)
-def test_the_short_commands_succeed(page, clone, monkeypatch):
-    for name, source in re.findall(r"[Ss]ave this as\s`(.+?)`:\n\n```python\n(.*?)```", page.read_text(), re.DOTALL):
-        Path(name).write_text(source)
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x, long=False) or programs(x)], ids=lambda page: page.name)
+def test_the_short_commands_and_programs_succeed(page, clone, monkeypatch):
+    for name, source in programs(page):
+        Path(name or "program.py").write_text(source)
     for words in blocks(page, long=False):
         assert type_in(words, monkeypatch) == 0, shlex.join(words)
+    namespace = {"__name__": "__main__"}
+    for source in (source for name, source in programs(page) if not name):
+        exec(source, namespace)
+    assert namespace.get("code", 0) == 0
 
 
 LONG_ONES = [words for page in PAGES for words in blocks(page, long=True) if len(words) > 1]

@@ -2,7 +2,7 @@
 
     python benchmark/validity/false_passes.py --runs 200
 
-One step pays 1 and costs 1 with fixed chances, whatever is done, so luck alone can pass. Every test leads to an attempt,
+One step pays 1 and costs 1 with fixed chances, whatever is done, so luck alone can pass. Each test leads to an attempt,
 which is the hardest case, and a run that has not passed is made longer by --resume.
 """
 

@@ -366,13 +366,14 @@ class ReplayBuffer:
         row = np.dtype(columns, align=True)
         require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
         self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
+        self._added = (0,) * (len(columns) - [name for name, *_ in columns].index("first") - 1)  # yours start at 0
         self.written = 0  # rows ever added; row n lives at n % size
         self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
     def add(
         self, obs: Value, mask: np.ndarray, action: Value = 0, reward: float = 0, end: bool = False, first: bool = False
     ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, mask, end, first)
+        self.rows[self.written % self.size] = (obs, action, reward, mask, end, first, *self._added)
         self.written += 1
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -954,7 +955,8 @@ def hand_over(run: Run) -> int:
 
 LOGS = ("metrics.jsonl",)
 CHECKPOINT_FORMAT = 2
-NOT_SAVED = ("args", "training", "rows")  # a resumed run has these from elsewhere
+NOT_SAVED = ["args", "training", "rows"]  # a resumed run has these from elsewhere
+NOT_SAVED += ["device", "observation_space", "action_space", "reader", "observe"]  # a policy's
 
 
 def attributes_of(part: object) -> Data | None:
@@ -967,7 +969,10 @@ def attributes_of(part: object) -> Data | None:
 def state_of(part: Value) -> Value:
     """All that can change in a part of the run, as plain data. `write_torch` refuses what this can't make plain."""
     if (attributes := attributes_of(part)) is not None:
-        return state_of(attributes) | ({"state_dict": part.state_dict()} if isinstance(part, nn.Module) else {})
+        if not isinstance(part, nn.Module):
+            return state_of(attributes)
+        inner = {name: own for name, module in part.named_modules() if name and (own := attributes_of(module))}
+        return state_of(attributes) | {"state_dict": part.state_dict(), "modules": state_of(inner)}
     if isinstance(part, dict):
         return {name: state_of(value) for name, value in part.items()}
     if isinstance(part, np.ndarray | np.generic):
@@ -982,7 +987,9 @@ def restored(part: Value, state: Value) -> Value:
     if (attributes := attributes_of(part)) is not None:
         if isinstance(part, nn.Module):
             part.load_state_dict(state["state_dict"])
-        for name in (attributes.keys() | state.keys()) - {"state_dict"}:
+            for name, own in state["modules"].items():
+                (inner := vars(part.get_submodule(name))).update(restored(inner, own))
+        for name in (attributes.keys() | state.keys()) - {"state_dict", "modules"}:
             setattr(part, name, restored(attributes.get(name), state[name]))
     elif hasattr(part, "load_state_dict"):
         part.load_state_dict(state)

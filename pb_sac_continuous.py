@@ -370,13 +370,13 @@ class SAC(nn.Module):
         target = batch.reward / self.reward_scale.unit() + batch.discount * next_value  # (B,), or (atoms, B)
         if categorical:
             chances = projected(target.T, next_q.softmax(-1))
-            errors = -(chances * q.log_softmax(-1)).sum(-1).mean(1)
+            errors = -(chances * q.log_softmax(-1)).sum(-1)
             q, target = expected(q.detach()), chances @ atoms_of(q)
         else:
-            errors = (q - target).square().mean(1)
+            errors = (q - target).square()
         self.td_errors = (target - q).detach()  # (critics, B)
         self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
-        return errors.sum()
+        return errors.mean(1).sum()
 
     def actor_loss(self, batch: "Batch") -> Tensor:
         """The actor's loss plus alpha's; each reaches only its own parameters."""
@@ -407,12 +407,13 @@ class SAC(nn.Module):
         self.updates += 1
 
         if self.updates % args.policy_frequency == 0:
-            self.critics.requires_grad_(False)  # which spares autograd their gradients
-            for _ in range(args.policy_updates or args.policy_frequency):
+            learned = [weight.requires_grad_(False) for weight in self.critics.parameters() if weight.requires_grad]
+            for _ in range(args.policy_updates or args.policy_frequency):  # with no gradients for the critics
                 self.actor_optimizer.zero_grad()
                 self.actor_loss(batch).backward()
                 self.actor_optimizer.step()
-            self.critics.requires_grad_(True)
+            for weight in learned:
+                weight.requires_grad_(True)
             to_unit_norm(self._units)
             if self.average:  # over the last twentieth of the updates, and at most a thousand
                 move_towards(
@@ -483,7 +484,7 @@ class ContinuousCritics(nn.ModuleList):
 
     def __init__(self, args: Args, env: gym.Env) -> None:
         super().__init__(Critic(args, flatdim(env.observation_space), flatdim(env.action_space)) for _ in range(2))
-        self.batch_norm = any(isinstance(layer, nn.BatchNorm1d) for layer in self.modules())
+        self.batch_norm = any(hasattr(layer, "running_mean") for layer in self.modules())
         self.eval()
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
@@ -564,12 +565,13 @@ class GaussianActor(ContinuousPolicy):
         size, obs, next_obs = len(batch.obs), normalized(self, batch.obs), normalized(self, batch.next_obs)
         with torch.no_grad():
             next_action, next_log_prob = self.sample(self(batch.next_obs))
+        critics.train()  # only here: elsewhere a BatchNorm has its running statistics, and dropout is off
         if critics.batch_norm:  # in one batch, or the statistics would fit only one of the two (Bhatt et al., 2024)
             both = torch.cat([obs, next_obs]), torch.cat([batch.action, next_action])
-            q, next_q = critics.train()(*both)[:, :size], targets(*both)[:, size:]
-            critics.eval()
+            q, next_q = critics(*both)[:, :size], targets(*both)[:, size:]
         else:
             q, next_q = critics(obs, batch.action), targets(next_obs, next_action)
+        critics.eval()
         return q, next_q[expected(next_q).min(0).indices, torch.arange(size)], next_log_prob
 
     def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor) -> Tensor:
@@ -696,11 +698,11 @@ class PacBayes:
 
 
 class Batch(NamedTuple):
-    obs: Tensor
+    obs: Tensor  # raw: the actor normalises them itself, and the critics take `normalized(policy, obs)`
     action: Tensor
     reward: Tensor  # (B,); the discounted sum over up to --n-step steps
     discount: Tensor  # (B,); gamma to the power of their number, or 0 at a terminal state. A time limit is none
-    next_obs: Tensor
+    next_obs: Tensor  # after the last of those steps
     rows: np.ndarray  # (B,); where the transitions are in the buffer's `rows`
 
 
@@ -725,13 +727,14 @@ class ReplayBuffer:
         require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
         self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
         self.penalty = 0.0  # what a unit of cost takes from the reward, when a batch is drawn
+        self._added = (0,) * (len(columns) - [name for name, *_ in columns].index("first") - 1)  # yours start at 0
         self.written = 0  # rows ever added; row n lives at n % size
         self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
     def add(
         self, obs: Value, action: Value = 0, reward: float = 0, end: bool = False, cost: float = 0, first: bool = False
     ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, cost, end, first)
+        self.rows[self.written % self.size] = (obs, action, reward, cost, end, first, *self._added)
         self.written += 1
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -802,12 +805,14 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
         pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
         taken.append("posterior")
     saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {}
-    alike = (
-        "gamma n_atoms batch_norm layer_norm norm_rewards".split()
-    )  # what shapes the critics, and the unit of their values
-    if saved.get("format") == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
-        state = saved["parts"]["agent"]
-        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
+    alike = "gamma", "norm_rewards"  # which set the unit of their values
+    state = saved["parts"]["agent"] if saved.get("format") == CHECKPOINT_FORMAT else {"state_dict": {}}
+    critics, ours = (
+        {name: weight for name, weight in weights.items() if name.startswith(("critics", "targets"))}
+        for weights in (state["state_dict"], agent.state_dict())
+    )
+    fit = critics.keys() == ours.keys() and all(critics[name].shape == ours[name].shape for name in ours)
+    if fit and all(saved["args"].get(name) == getattr(agent.args, name) for name in alike):
         agent.load_state_dict(critics, strict=False)
         restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
         taken.append("critics")
@@ -931,12 +936,11 @@ def projected(values: Tensor, chances: Tensor) -> Tensor:
     return torch.zeros_like(chances).scatter_add(1, lower, chances - upper_share).scatter_add(1, lower + 1, upper_share)
 
 
-def weights_by_unit(agent: nn.Module) -> list[list[Tensor]]:
-    """For each layer that a normalisation follows, views of its weights as (inputs, units)."""
-    layers = list(agent.modules())
-    critics = [layer for layer in layers if isinstance(layer, Critic) and layer.w2.requires_grad]
-    pairs = [pair for pair in itertools.pairwise(layers) if isinstance(pair[1], nn.RMSNorm)]
-    units = [[layer.weight.data.T] for layer, _ in pairs if isinstance(layer, nn.Linear) and layer.weight.requires_grad]
+def weights_by_unit(agent: SAC) -> list[list[Tensor]]:
+    """For each hidden layer of the shipped networks, views of its weights as (inputs, units)."""
+    pairs = itertools.pairwise(agent.policy.net.children())
+    units = [[layer.weight.data.T] for layer, norm in pairs if (type(layer), type(norm)) == (nn.Linear, nn.RMSNorm)]
+    critics = [critic for critic in agent.critics if isinstance(critic, Critic)]
     return units + [[each.w_obs.data, each.w_action.data] for each in critics] + [[each.w2.data] for each in critics]
 
 
@@ -2006,7 +2010,8 @@ class Run:
 
 LOGS = ("metrics.jsonl", "certificates.jsonl")
 CHECKPOINT_FORMAT = 2
-NOT_SAVED = ("args", "training", "td_errors", "rows", "tester")  # a resumed run has these from elsewhere
+NOT_SAVED = ["args", "training", "td_errors", "rows", "tester"]  # a resumed run has these from elsewhere
+NOT_SAVED += ["device", "observation_space", "action_space", "reader", "observe"]  # a policy's
 
 
 def attributes_of(part: object) -> Data | None:
@@ -2019,7 +2024,10 @@ def attributes_of(part: object) -> Data | None:
 def state_of(part: Value) -> Value:
     """All that can change in a part of the run, as plain data. `write_torch` refuses what this can't make plain."""
     if (attributes := attributes_of(part)) is not None:
-        return state_of(attributes) | ({"state_dict": part.state_dict()} if isinstance(part, nn.Module) else {})
+        if not isinstance(part, nn.Module):
+            return state_of(attributes)
+        inner = {name: own for name, module in part.named_modules() if name and (own := attributes_of(module))}
+        return state_of(attributes) | {"state_dict": part.state_dict(), "modules": state_of(inner)}
     if isinstance(part, dict):
         return {name: state_of(value) for name, value in part.items()}
     if isinstance(part, np.ndarray | np.generic):
@@ -2034,7 +2042,9 @@ def restored(part: Value, state: Value) -> Value:
     if (attributes := attributes_of(part)) is not None:
         if isinstance(part, nn.Module):
             part.load_state_dict(state["state_dict"])
-        for name in (attributes.keys() | state.keys()) - {"state_dict"}:
+            for name, own in state["modules"].items():
+                (inner := vars(part.get_submodule(name))).update(restored(inner, own))
+        for name in (attributes.keys() | state.keys()) - {"state_dict", "modules"}:
             setattr(part, name, restored(attributes.get(name), state[name]))
     elif hasattr(part, "load_state_dict"):
         part.load_state_dict(state)

@@ -379,9 +379,9 @@ class SAC(nn.Module):
         q = self.critics(normalized(self.policy, batch.obs), batch.action)  # (critics, B)
         require_shape(batch.reward.shape, q=q[0], target=target)
         self.td_errors = (target - q).detach()
-        errors = (q - target).square().mean(1)
+        errors = (q - target).square()
         self.losses.update(qf1_values=q[0], qf2_values=q[-1], qf1_loss=errors[0], qf2_loss=errors[-1], qf_loss=errors)
-        return errors.sum()
+        return errors.mean(1).sum()
 
     def actor_loss(self, batch: "Batch") -> Tensor:
         """The actor's loss plus alpha's; each reaches only its own parameters."""
@@ -412,12 +412,13 @@ class SAC(nn.Module):
         self.updates += 1
 
         if self.updates % args.policy_frequency == 0:
-            self.critics.requires_grad_(False)  # which spares autograd their gradients
-            for _ in range(args.policy_updates or args.policy_frequency):
+            learned = [weight.requires_grad_(False) for weight in self.critics.parameters() if weight.requires_grad]
+            for _ in range(args.policy_updates or args.policy_frequency):  # with no gradients for the critics
                 self.actor_optimizer.zero_grad()
                 self.actor_loss(batch).backward()
                 self.actor_optimizer.step()
-            self.critics.requires_grad_(True)
+            for weight in learned:
+                weight.requires_grad_(True)
 
         if progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
@@ -665,12 +666,12 @@ class PacBayes:
 
 
 class Batch(NamedTuple):
-    obs: Tensor
+    obs: Tensor  # raw: the actor normalises them itself, and the critics take `normalized(policy, obs)`
     mask: Tensor
     action: Tensor
     reward: Tensor  # (B,); the discounted sum over up to --n-step steps
     discount: Tensor  # (B,); gamma to the power of their number, or 0 at a terminal state. A time limit is none
-    next_obs: Tensor
+    next_obs: Tensor  # after the last of those steps
     next_mask: Tensor
     rows: np.ndarray  # (B,); where the transitions are in the buffer's `rows`
 
@@ -697,6 +698,7 @@ class ReplayBuffer:
         require_memory(args.buffer_size * row.itemsize, "The replay buffer", "lower --buffer-size")
         self.args, self.size, self.rows = args, args.buffer_size, np.zeros(args.buffer_size, row)
         self.penalty = 0.0  # what a unit of cost takes from the reward, when a batch is drawn
+        self._added = (0,) * (len(columns) - [name for name, *_ in columns].index("first") - 1)  # yours start at 0
         self.written = 0  # rows ever added; row n lives at n % size
         self.files: list[tuple[int, int]] = []  # the spans of rows that are on disk
 
@@ -710,7 +712,7 @@ class ReplayBuffer:
         cost: float = 0,
         first: bool = False,
     ) -> None:
-        self.rows[self.written % self.size] = (obs, action, reward, cost, mask, end, first)
+        self.rows[self.written % self.size] = (obs, action, reward, cost, mask, end, first, *self._added)
         self.written += 1
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -782,10 +784,14 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
         pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
         taken.append("posterior")
     saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {}
-    alike = "gamma", "norm_rewards"  # what shapes the critics, and the unit of their values
-    if saved.get("format") == CHECKPOINT_FORMAT and all(saved["args"].get(x) == getattr(agent.args, x) for x in alike):
-        state = saved["parts"]["agent"]
-        critics = {name: each for name, each in state["state_dict"].items() if name.startswith(("critics", "targets"))}
+    alike = "gamma", "norm_rewards"  # which set the unit of their values
+    state = saved["parts"]["agent"] if saved.get("format") == CHECKPOINT_FORMAT else {"state_dict": {}}
+    critics, ours = (
+        {name: weight for name, weight in weights.items() if name.startswith(("critics", "targets"))}
+        for weights in (state["state_dict"], agent.state_dict())
+    )
+    fit = critics.keys() == ours.keys() and all(critics[name].shape == ours[name].shape for name in ours)
+    if fit and all(saved["args"].get(name) == getattr(agent.args, name) for name in alike):
         agent.load_state_dict(critics, strict=False)
         restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
         taken.append("critics")
@@ -2100,7 +2106,8 @@ class Run:
 
 LOGS = ("metrics.jsonl", "certificates.jsonl")
 CHECKPOINT_FORMAT = 2
-NOT_SAVED = ("args", "training", "td_errors", "rows", "tester")  # a resumed run has these from elsewhere
+NOT_SAVED = ["args", "training", "td_errors", "rows", "tester"]  # a resumed run has these from elsewhere
+NOT_SAVED += ["device", "observation_space", "action_space", "reader", "observe"]  # a policy's
 
 
 def attributes_of(part: object) -> Data | None:
@@ -2113,7 +2120,10 @@ def attributes_of(part: object) -> Data | None:
 def state_of(part: Value) -> Value:
     """All that can change in a part of the run, as plain data. `write_torch` refuses what this can't make plain."""
     if (attributes := attributes_of(part)) is not None:
-        return state_of(attributes) | ({"state_dict": part.state_dict()} if isinstance(part, nn.Module) else {})
+        if not isinstance(part, nn.Module):
+            return state_of(attributes)
+        inner = {name: own for name, module in part.named_modules() if name and (own := attributes_of(module))}
+        return state_of(attributes) | {"state_dict": part.state_dict(), "modules": state_of(inner)}
     if isinstance(part, dict):
         return {name: state_of(value) for name, value in part.items()}
     if isinstance(part, np.ndarray | np.generic):
@@ -2128,7 +2138,9 @@ def restored(part: Value, state: Value) -> Value:
     if (attributes := attributes_of(part)) is not None:
         if isinstance(part, nn.Module):
             part.load_state_dict(state["state_dict"])
-        for name in (attributes.keys() | state.keys()) - {"state_dict"}:
+            for name, own in state["modules"].items():
+                (inner := vars(part.get_submodule(name))).update(restored(inner, own))
+        for name in (attributes.keys() | state.keys()) - {"state_dict", "modules"}:
             setattr(part, name, restored(attributes.get(name), state[name]))
     elif hasattr(part, "load_state_dict"):
         part.load_state_dict(state)

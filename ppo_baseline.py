@@ -1024,7 +1024,8 @@ def hand_over(run: Run) -> int:
 
 LOGS = ("metrics.jsonl",)
 CHECKPOINT_FORMAT = 2
-NOT_SAVED = ("args", "training")  # a resumed run has these from elsewhere
+NOT_SAVED = ["args", "training"]  # a resumed run has these from elsewhere
+NOT_SAVED += ["device", "observation_space", "action_space", "reader", "observe"]  # a policy's
 
 
 def attributes_of(part: object) -> Data | None:
@@ -1037,7 +1038,10 @@ def attributes_of(part: object) -> Data | None:
 def state_of(part: Value) -> Value:
     """All that can change in a part of the run, as plain data. `write_torch` refuses what this can't make plain."""
     if (attributes := attributes_of(part)) is not None:
-        return state_of(attributes) | ({"state_dict": part.state_dict()} if isinstance(part, nn.Module) else {})
+        if not isinstance(part, nn.Module):
+            return state_of(attributes)
+        inner = {name: own for name, module in part.named_modules() if name and (own := attributes_of(module))}
+        return state_of(attributes) | {"state_dict": part.state_dict(), "modules": state_of(inner)}
     if isinstance(part, dict):
         return {name: state_of(value) for name, value in part.items()}
     if isinstance(part, np.ndarray | np.generic):
@@ -1052,7 +1056,9 @@ def restored(part: Value, state: Value) -> Value:
     if (attributes := attributes_of(part)) is not None:
         if isinstance(part, nn.Module):
             part.load_state_dict(state["state_dict"])
-        for name in (attributes.keys() | state.keys()) - {"state_dict"}:
+            for name, own in state["modules"].items():
+                (inner := vars(part.get_submodule(name))).update(restored(inner, own))
+        for name in (attributes.keys() | state.keys()) - {"state_dict", "modules"}:
             setattr(part, name, restored(attributes.get(name), state[name]))
     elif hasattr(part, "load_state_dict"):
         part.load_state_dict(state)

@@ -104,7 +104,9 @@ def converted(old: dict[str, Any], folder: Path) -> dict[str, Any]:
         raise ValueError(f"it has the part {min(unknown)!r}, which the released scripts don't")
     args = BEHAVED_BY[script] | old["args"]
     args.pop("onednn", None)  # it only chose a library of matrix products
-    parts = {"agent": AGENTS.get(script, sac_state)(stored, args, old["run"]) | {"losses": stored["losses"]}}
+    parts = {
+        "agent": AGENTS.get(script, sac_state)(stored, args, old["run"]) | {"losses": stored["losses"], "modules": {}}
+    }
     if script != "ppo_baseline":
         files = [tuple(span) for span in old["replay"]]
         parts["buffer"] = {"size": args["buffer_size"], "written": files[-1][1] if files else 0, "files": files}

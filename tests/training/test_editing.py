@@ -42,7 +42,6 @@ def manuals_edits():
 
 EDITS = manuals_edits()
 SHORT = dict(total_timesteps=300, pb_update_freq=0, cert_episodes=1, final_policy="last", buffer_size=200)
-CHEETAH = SHORT | dict(env_id="HalfCheetah-v5", max_episode_steps=20)  # whose preset is fast
 
 
 def run(module, folder, **changes):
@@ -51,7 +50,7 @@ def run(module, folder, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [SHORT, CHEETAH], ids=["toy", "HalfCheetah"])
+@pytest.mark.parametrize("task", [SHORT, SHORT | dict(preset="cleanrl")], ids=["auto", "cleanrl"])
 @pytest.mark.parametrize("title", EDITS)
 def test_each_of_the_manuals_edits_takes_effect_and_survives_a_resume(title, task, monkeypatch):
     assert 1 <= len(EDITS[title]) <= 4
@@ -102,7 +101,7 @@ def test_the_copy_in_a_run_folder_is_never_imported(tmp_path):
     assert module.main(module.Args(resume=str(folder), total_timesteps=120)) == 0 and not Path("imported").exists()
 
 
-@pytest.mark.parametrize("edit", [SOFTSIGN, ("return errors.sum()", "return 2 * errors.sum()")])
+@pytest.mark.parametrize("edit", [SOFTSIGN, ("return errors.mean(1).sum()", "return 2 * errors.mean(1).sum()")])
 def test_going_on_with_an_edited_script_says_so_and_keeps_both(edit, tmp_path, capsys):
     folder, same = train("sac_baseline", tmp_path / "run", total_timesteps=110), copy_of("sac_baseline")
     assert same.main(same.Args(resume="run", total_timesteps=120)) == 0 and not capsys.readouterr().err
@@ -130,6 +129,44 @@ def test_a_critic_whose_output_is_a_column_is_an_error(preset, capsys):
 
 
 LAST_IN_SAC = "        self.reward_scale, self.updates = RewardScale(args), 0\n"
+
+
+OWNER = """class Owner(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.net, self.calls = nn.Linear(2, 1), 0
+        self.optimizer = adam(self.parameters(), 0.01)
+
+    def bonus(self, obs: Tensor) -> Tensor:
+        self.optimizer.zero_grad()
+        (error := self.net(obs)[:, 0].square()).mean().backward()
+        self.optimizer.step()
+        self.calls += 1
+        return error.detach() * self.calls
+
+
+def make_policy("""
+
+
+def test_a_module_with_an_optimiser_and_numbers_of_its_own_resumes_exactly():
+    draw = "        batch = buffer.sample(args.batch_size, rng)\n"
+    bonus = f"{draw}        batch = batch._replace(reward=batch.reward + self.owner.bonus(batch.obs))\n"
+    owns = LAST_IN_SAC, f"{LAST_IN_SAC}        self.owner = Owner()\n"
+    mine = copy_of(CONTINUOUS, ("def make_policy(", OWNER), owns, (draw, bonus))
+    same = dict(env_kwargs={"end_chance": 0}, final_policy="last")
+    whole, part = run(mine, "whole", total_timesteps=160, **same), run(mine, "part", total_timesteps=120, **same)
+    assert mine.main(mine.Args(resume="part", total_timesteps=160)) == 0 and torch.equal(weights(whole), weights(part))
+
+
+def test_a_critics_dropout_is_on_in_its_loss_and_what_it_freezes_stays_frozen():
+    end = "        return x @ self.w3 + self.b3\n"
+    note = f"        MODES.add((self.training, self.w3.requires_grad))\n{end}"
+    start = "        norm = nn.LayerNorm if"
+    mine = copy_of(CONTINUOUS, (end, note), (start, f"        self.b2.requires_grad_(False)\n{start}"))
+    mine.MODES = set()
+    first, later = (load(run(mine, str(n), total_timesteps=n, preset="cleanrl") / "checkpoint.pt") for n in (10, 120))
+    assert (True, True) in mine.MODES and (False, False) in mine.MODES
+    assert torch.equal(*(each["parts"]["agent"]["state_dict"]["critics.0.b2"] for each in (first, later)))
 
 
 def test_an_attribute_that_no_checkpoint_can_hold_is_an_error_before_training(capsys):

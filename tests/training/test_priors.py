@@ -99,3 +99,9 @@ def test_the_wasserstein_distance_is_that_of_two_diagonal_gaussians(tmp_path, mo
     folder = train("pb_sac_continuous", tmp_path, total_timesteps=170)
     count = sum(x.numel() for x in load(folder / "posterior.pt")["std"].values())
     assert column(folder, "pac_bayes/wasserstein") == [pytest.approx(0.005 * count**0.5, rel=1e-3)]
+
+
+def test_critics_of_another_kind_are_not_said_to_be_taken(tmp_path, capsys):
+    old = train("pb_sac_continuous", tmp_path / "old", layer_norm=True, **IDLE)
+    train("pb_sac_continuous", tmp_path / "new", prior=str(old), **IDLE)
+    assert "takes the policy, posterior\n" in capsys.readouterr().out

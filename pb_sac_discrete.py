@@ -190,6 +190,10 @@ class Args:
     """give a verdict although all episodes are the same; the statement says so"""
     allow_truncation: bool = False
     """give a bound although the environment truncates some episodes before the time limit; the statement says so"""
+    allow_changed_rewards: bool = False
+    """give a verdict although info["episode"]["r"] is not the sum of the rewards; the statement says so"""
+    allow_unknown_arguments: bool = False
+    """give a verdict although the environment's code never names one of --env-kwargs; the statement says so"""
     eval_frequency: int = AUTO
     """steps between tests of the deterministic policy, whose best is kept; 0 for none"""
     eval_episodes: int = AUTO
@@ -1169,6 +1173,8 @@ class Certifier:
             self.certificate = self.certify(claim, episodes, count, run.progress)
             run.log(final_metrics(self.certificate))
             run.checkpoint()
+        else:
+            say("nothing is tested now: this is the stored certificate, about the environment as it was then")
         if sha256_of(path) != self.certificate["policy_sha256"]:
             raise BadInput(f"{path} is missing, or is not the file that was certified: restore it from a copy.")
         write_json(run.dir / "certificate.json", dict(self.certificate))
@@ -1231,7 +1237,7 @@ def in_words(c: Certificate, args: Args, env: gym.Env) -> str:
     if share is not None:
         text += f". Separately, {sure}, at most {percent_up(share)} of episodes cost more than {args.cost_limit:g}"
     if c["assumptions"]:
-        text += f", assuming that {' and that '.join(c['assumptions'])}"
+        text += f"{', assuming' if share is None else '. This assumes'} that {' and that '.join(c['assumptions'])}"
     if c["below_clip"] and c["lower_bound"] is not None:
         clipped = percent_up(c["below_clip"]["upper_bound"])
         text += f"; separately, at most {clipped} of episodes return less than {c['floor']:.12g}"
@@ -1289,6 +1295,8 @@ def report(c: Certificate, run: "Run") -> int:
         clipped = ", for clipped returns," if shown and c["floor_source"] == "clipped" else ""
         if rate := c.get("violations", {}).get("at_most"):
             shown.append(f"shows that at most {100 * rate:g}% of episodes pass the cost limit")
+        elif "violations" in c:
+            shown.append("is no verdict on the cost limit, which needs --max-violation-rate")
         say(f"PASS: the certificate{clipped} {', and '.join(shown)}.")
     say(f"The policy (policy.pt) and its certificate (certificate.json) are in {run.dir}")
     return 0 if c["verdict"] == "PASS" or (not c["verdict"] and c["lower_bound"] is not None) else 3
@@ -1303,6 +1311,7 @@ class Episode(NamedTuple):
     rewards: list[float]
     ended: bool  # by itself, and not by the horizon
     early: bool  # truncated, and by no time limit
+    changed: bool  # its rewards, since a wrapper such as RecordEpisodeStatistics added them up
     cost: float
 
 
@@ -1323,7 +1332,9 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
         raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
     timed_out = any((layer._elapsed_steps or 0) >= layer._max_episode_steps for layer in time_limits(env))
     early = not (terminated or timed_out or len(rewards) == horizon)
-    return Episode(observations, masks, rewards, done, early, info.get("cost_so_far", 0.0))
+    recorded = info["episode"].get("r", math.nan) if isinstance(info.get("episode"), dict) else math.nan
+    changed = bool(np.any(abs(recorded - sum(rewards)) > 1e-6 + 1e-3 * sum(map(abs, rewards))))
+    return Episode(observations, masks, rewards, done, early, changed, info.get("cost_so_far", 0.0))
 
 
 def share_a_world(env: gym.Env, other: gym.Env, policy: Policy, seed: int) -> bool:
@@ -1344,6 +1355,7 @@ class Episodes(NamedTuple):
     lengths: np.ndarray
     ended: np.ndarray
     early: np.ndarray
+    changed: np.ndarray
     costs: np.ndarray
 
 
@@ -1359,7 +1371,7 @@ def play_episodes(
                 vector_to_parameters(torch.normal(posterior[0], posterior[1], generator=generator), policy.parameters())
             episode = play(env, policy, (*key, i), horizon)
             rewards.append(np.array(episode.rewards))
-            ends.append((len(episode.rewards), episode.ended, episode.early, episode.cost))
+            ends.append((len(episode.rewards), episode.ended, episode.early, episode.changed, episode.cost))
     return Episodes(np.concatenate(rewards), *map(np.array, zip(*ends, strict=True)))
 
 
@@ -1387,6 +1399,20 @@ def generators_of(env: gym.Env) -> bytes:
     return pickle.dumps([x for x in values if type(x) in (np.random.Generator, np.random.RandomState, random.Random)])
 
 
+def swallowed_arguments(args: Args, env: gym.Env, make_env: EnvFn) -> list[str]:
+    """A misspelt one that ends in **kwargs would have another environment certified than was meant."""
+    kinds = [kind for layer in [*wrappers(env), env.unwrapped] for kind in type(layer).__mro__]
+    names = {"gymnasium.envs.registration", args.env_id.partition(":")[0], *(kind.__module__ for kind in kinds)}
+    paths = [getattr(sys.modules.get(name), "__file__", "") for name in names] if args.env_kwargs else []
+    code = b"".join(Path(path).read_bytes() for path in paths if path)
+    unknown = [key for key in args.env_kwargs if not re.search(rb"\b%b\b" % re.escape(key.encode()), code)]
+    with contextlib.suppress(Exception):  # it hands them to something that refuses a wrong one
+        if unknown:
+            make_env(no_such_argument=0).close()
+        return unknown
+    return []
+
+
 @dataclasses.dataclass
 class Seen:
     """What the run's episodes have shown, which holds for all of its later bounds."""
@@ -1412,10 +1438,13 @@ def weigh(doubts: dict[str, str], args: Args) -> tuple[list[str], list[str]]:
 
     `doubts` has what was seen against each assumption, by the flag that takes it on; by "" if there is none.
     """
+    only_a_bound = not args.wants_verdict  # whose statement then names what was seen
     flags = {
         "--assume-independent": (args.assume_independent, "episodes are independent"),
         "--allow-truncation": (args.allow_truncation, "an episode that the environment truncates is complete"),
-        "--one-scenario": (args.one_scenario or not args.wants_verdict, "there is only one scenario"),
+        "--one-scenario": (args.one_scenario or only_a_bound, "there is only one scenario"),
+        "--allow-changed-rewards": (args.allow_changed_rewards or only_a_bound, "the changed rewards are what matters"),
+        "--allow-unknown-arguments": (args.allow_unknown_arguments or only_a_bound, "every argument is used"),
         "--no-action-mask": (not args.action_mask, "the policy may play actions that the environment forbids"),
     }
     faults, assumptions = [], []
@@ -1454,6 +1483,8 @@ class Tester:
         elif not self.copies_agree(make_env, frozen(policy), cleanup):
             cure = "draw all that is random in reset, and pass settings as arguments, not in globals"
             self.doubts[""] = f"two copies of the environment gave different episodes for one seed: {cure}"
+        if unknown := swallowed_arguments(args, env, make_env):
+            self.doubts["--allow-unknown-arguments"] = f"the environment takes any argument, and never names {unknown}"
         if len(set(self.trials)) == 1:
             self.doubts["--one-scenario"] = "every seed gave the same episode"
         if name := unread_mask(info := env.reset(seed=0)[1]):
@@ -1504,6 +1535,8 @@ class Tester:
         longest = episodes.lengths.max() if self.args.default_limit else horizon  # it may keep a time limit of its own
         if (length := episodes.lengths[episodes.early].min(initial=longest)) < longest:
             self.seen.doubts["--allow-truncation"] = f"the environment truncated an episode after {length:,} steps"
+        if episodes.changed.any():
+            self.seen.doubts["--allow-changed-rewards"] = 'info["episode"]["r"] is not the sum of the rewards'
         return episodes
 
     def evaluate(self, policy: Policy, progress: "Progress") -> tuple[np.ndarray, float]:
@@ -1657,7 +1690,9 @@ def sample_sepsis(
         rewards[live, t], lengths[live] = tables["r_mat"][state, action, following], t + 1
         live, state = live[~terminal[following]], following[~terminal[following]]
     ended, none = ~np.isin(np.arange(count), live), np.zeros(count, bool)
-    return Episodes(rewards[np.arange(horizon) < lengths[:, None]], lengths, ended, early=none, costs=none)
+    return Episodes(
+        rewards[np.arange(horizon) < lengths[:, None]], lengths, ended, early=none, changed=none, costs=none
+    )
 
 
 # --------------------------------------------------------------------------------------------------------- environments
@@ -1800,7 +1835,8 @@ class Costs(gym.Wrapper):
         own = info.get("final_info") or info  # an environment that resets itself moves its last step's info there
         if "cost" not in own:
             raise RunError('--cost-limit needs info["cost"] at every step, as 0 if need be, and a step gave none')
-        cost = finite(own["cost"], "cost")
+        if (cost := finite(own["cost"], "cost")) < 0:
+            raise RunError(f"a step gave a cost of {cost}, which would cancel a violation: give max(cost, 0)")
         self.total += cost
         return *outcome, {**info, "cost": cost, "cost_so_far": self.total}
 
@@ -2495,7 +2531,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
-FREE += ["assume_independent", "one_scenario", "allow_truncation"]
+FREE += ["assume_independent", "one_scenario", "allow_truncation", "allow_changed_rewards", "allow_unknown_arguments"]
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
@@ -2675,6 +2711,9 @@ def check_env(args: Args, env: gym.Env) -> None:
         raise BadInput(f"{args.env_id} has Box actions: use pb_sac_continuous.py.")
     if (limit := time_limit(env)) and (args.max_episode_steps or 0) > limit:
         raise BadInput(f"--max-episode-steps is too high: the environment's own TimeLimit ends episodes at {limit}.")
+    shortened = len({layer._max_episode_steps for layer in time_limits(env)}) > 1
+    if "scope" in env.metadata and (shortened or args.cost_limit):
+        raise BadInput("a plan has its own limits of time and cost: leave out --max-episode-steps and --cost-limit.")
     try:
         if not isinstance(space, Discrete) and (given := flatten(space, obs).size) != flatdim(space):
             raise ValueError(f"{flatdim(space):,} features declared, and {given:,} given")

@@ -1052,7 +1052,8 @@ class Costs(gym.Wrapper):
         own = info.get("final_info") or info  # an environment that resets itself moves its last step's info there
         if "cost" not in own:
             raise RunError('--cost-limit needs info["cost"] at every step, as 0 if need be, and a step gave none')
-        cost = finite(own["cost"], "cost")
+        if (cost := finite(own["cost"], "cost")) < 0:
+            raise RunError(f"a step gave a cost of {cost}, which would cancel a violation: give max(cost, 0)")
         self.total += cost
         return *outcome, {**info, "cost": cost, "cost_so_far": self.total}
 

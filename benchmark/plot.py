@@ -164,8 +164,8 @@ def results_table(groups: Groups) -> str:
             cells.append(f"{np.median([record.steps for record in records]):,.0f}")
             for figure in "recent_return", "certificate", "true_value":
                 cells.append(spread([getattr(record, figure) for record in records]))
-            if any(record.floor_source == "observed" and record.certificate is not None for record in records):
-                cells[-2] += ", on a guessed floor"
+            sources = {record.floor_source for record in records if record.certificate is not None}
+            cells[-2] += ", on a guessed floor" * ("observed" in sources) + ", clipped" * ("clipped" in sources)
             lines.append(markdown_row([*cells, mean_with_interval([record.recent_return for record in records])]))
     note = (
         "Median (range) across runs, and last the mean with its 95% interval. Recent: the last tenth of training.\n"

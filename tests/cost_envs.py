@@ -10,20 +10,20 @@ class Throttle(gym.Env):
 
     observation_space, action_space = Box(-1, 1, (1,)), Box(-1, 1, (1,))
 
-    def __init__(self, pay=1.0, fine=1.0, six=False, top=0.5):
+    def __init__(self, pay=1.0, fine=1.0, six=False, top=0.5, **ignored):
         self.pay, self.fine, self.six, self.top = pay, fine, six, top
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.limit = self.np_random.uniform(0, self.top)
+        self.limit, self.steps = self.np_random.uniform(0, self.top), 0
         return np.float32([self.limit]), {}
 
     def step(self, action):
-        over = float(action[0]) - self.limit
+        over, self.steps = float(action[0]) - self.limit, self.steps + 1
         obs, reward, cost = np.float32([self.limit]), self.pay * (1 + float(action[0])), self.fine * (over > 0)
         if self.six:
             return obs, reward, cost, False, False, {}
-        return obs, reward, False, False, {"cost": cost, "over": over}
+        return obs, reward, False, False, {"cost": cost, "over": over, "flag": self.steps == 2}
 
 
 class Coins(gym.Env):

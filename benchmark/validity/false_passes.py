@@ -19,7 +19,7 @@ import numpy as np
 import pb_sac_discrete as pb
 
 SMALL: dict[str, Any] = dict(
-    env_id="Lottery-v0", reward_min=0, threshold=0.5, stop_when_certified=True, total_timesteps=2, eval_frequency=1,
+    env_id="TwoCoins-v0", reward_min=0, threshold=0.5, stop_when_certified=True, total_timesteps=2, eval_frequency=1,
     cert_episodes=200, pb_update_freq=0, pb_workers=0, buffer_size=1_024, threads=1,
 )  # fmt: skip
 CASES: dict[str, dict[str, Any]] = {
@@ -29,7 +29,7 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-class Lottery(gym.Env):
+class TwoCoins(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)
 
     def __init__(self, win: float, harm: float) -> None:
@@ -44,7 +44,7 @@ class Lottery(gym.Env):
         return 1, float(won), True, False, {"cost": float(harmed)}
 
 
-gym.register("Lottery-v0", Lottery, max_episode_steps=1, disable_env_checker=True)
+gym.register("TwoCoins-v0", TwoCoins, max_episode_steps=1, disable_env_checker=True)
 
 
 def passes(settings: dict[str, Any], seed: int) -> bool:

@@ -3,14 +3,18 @@
 import contextlib
 import functools
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 
+from pb_certify.certificate.doubts import Doubt, as_plan_line
 from pb_certify.errors import RunError, refuse, tell
-from pb_certify.signoff.measures import is_unclear, missing_cure, total_of
-from pb_certify.signoff.plan import Plan, Requirement, read_plan
+from pb_certify.signoff.conditions import MOST_TRIALS
+from pb_certify.signoff.measures import doubts_about, is_unclear, missing_cure, total_of
+from pb_certify.signoff.plan import PLAN_KEYS, Plan, Requirement, read_plan
+from pb_certify.sim.environments import doubts_about_wrappers
 from pb_certify.sim.playing import Episode, one_number, with_final_info
 from pb_certify.sim.seeds import episode_seed
 from pb_certify.sim.simulator import choose_simulator
@@ -36,15 +40,19 @@ class PlanEnv(gym.Env):
         if not plan.env_id:
             plan.reject("env_id", 'name the environment to train in, as env_id = "module:Name-v0".')
         self.needs = [need for need in plan.requirements if need.kind == "rate" and need.at_most is not None]
-        self.envs, self.horizons = dict[str, gym.Env](), []
+        self.plan, self.envs, self.horizons = plan, dict[str, gym.Env](), []
+        self.unseen = dict.fromkeys(self.needs, 0.0)  # the episodes so far, while none has given its key
         with contextlib.chdir(plan.path.parent):
             for name, kwargs in plan.conditions.items():
                 own = plan.env_kwargs | kwargs
                 simulator = choose_simulator(
                     {}, plan.env_id, own, own.get("max_episode_steps") or plan.max_episode_steps
                 )
-                self.envs[name] = simulator.factory(masks=True)()
-                self.horizons.append(simulator.horizon(self.envs[name]))
+                self.envs[name] = env = simulator.factory(masks=True)()
+                self.horizons.append(simulator.horizon(env))
+                self.heed(doubts_about_wrappers(env) + simulator.doubts_about_arguments(env, misplaced=PLAN_KEYS))
+                for question in self.horizons[-1].questions():
+                    plan.reject(f"condition {name!r}", question.text(as_plan_line))
         first, *others = self.envs.values()
         self.observation_space, self.action_space = first.observation_space, first.action_space
         shapes = {gym.spaces.flatdim(env.observation_space) for env in self.envs.values()}
@@ -52,9 +60,15 @@ class PlanEnv(gym.Env):
             plan.reject("[conditions]", "their spaces differ, so one policy can't be trained for all.")
         left = ", ".join(repr(need.name) for need in plan.requirements if need not in self.needs)
         scope = f"over a mixture of the conditions ({', '.join(self.envs)}), and for no single one"
+        scope += f", with no cost for {left}" if left else ""
         self.metadata = {"render_modes": [], "scope": scope}  # which PB-SAC's certificates repeat
         if left:
             tell_once(f"note: only an at_most rate becomes a cost, so only the sign-off tests {left}.")
+
+    def heed(self, doubts: Iterable[Doubt]) -> None:
+        """What would void a sign-off of the plan ends training for it."""
+        for doubt in (doubt for doubt in doubts if doubt.key not in self.plan.assumed):
+            raise RunError(f"{self.plan.path.name}: {doubt.text(as_plan_line)}")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -89,6 +103,13 @@ class PlanEnv(gym.Env):
         total = total_of(need.measure, episode)
         if total is None and need.missing is None:
             raise RunError(f"an episode gave no {need.of!r} for {need.place}. {missing_cure(need)}")
+        self.unseen[need] = self.unseen[need] + 1 if total is None else -math.inf
+        if self.unseen[need] == MOST_TRIALS:
+            raise RunError(f"in {MOST_TRIALS} episodes, no step had {need.of!r} in its info: give it always")
+        if total == need.event[1] and need.event in (("above", 1), ("below", 0)) and not need.strict:
+            cure = f"move {need.event[0]} so that it counts, or add strict = true to {need.place} if it should not"
+            raise RunError(f"an episode has a {need.measure} of exactly {total:g}: {cure}")
+        self.heed(doubts_about(need, episode, total))
         return bool(need.counts(need.missing if total is None else total))
 
     def close(self) -> None:

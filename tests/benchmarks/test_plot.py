@@ -35,11 +35,11 @@ def test_finished_and_unfinished_runs_are_drawn_and_tabulated_and_rebuild_from_t
     row = (figures / "results.md").read_text().splitlines()[2]
     assert r"| a\|$b$ | 2 (1) |" in row
     bound, _, floor = row.split(" | ")[5].partition(", ")
-    assert floor == "on a guessed floor"
-    assert f"is at least {bound}," in read_json(done / "certificate.json")["statement"]
+    assert floor == "clipped"
+    assert f"is at least {bound};" in read_json(done / "certificate.json")["statement"]
     np.testing.assert_allclose(
         records.Record.of_folder(done).series("certificate/lower_bound"),
-        [[150, 300], column(done, "certificate/lower_bound")],
+        [[each["global_step"] for each in rows(done, "certificates.jsonl")], column(done, "certificate/lower_bound")],
         rtol=1e-6,
     )
     for also in [], [done]:

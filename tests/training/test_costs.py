@@ -104,6 +104,7 @@ def changing(change, harm=0.0):
     [
         (changing(lambda env, info: {}), 'needs info["cost"] at every step'),
         (changing(lambda env, info: {"cost": math.nan}), "a cost of nan"),
+        (changing(lambda env, info: {"cost": -1}), "would cancel a violation"),
         (changing(lambda env, info: {"cost": np.ma.masked}), "which is not one finite number"),
         (
             changing(lambda env, info: {"cost": np.random.default_rng().random()}),
@@ -131,9 +132,9 @@ def test_a_cost_that_goes_missing_later_ends_the_run_and_one_in_final_info_count
 def test_a_doubt_withholds_the_bound_on_violations(tmp_path):
     def wears(env, info):
         env.steps = getattr(env, "steps", 0) + 1
-        return {"cost": -float(env.steps > 200)}
+        return {"cost": 0.5 * (env.steps > 200)}
 
-    train("pb_sac_discrete", tmp_path, code=3, max_violation_rate=0.05, **COINS | changing(wears))
+    train("pb_sac_discrete", tmp_path, code=3, max_violation_rate=0.05, cost_limit=1, **COINS | changing(wears))
     assert read_json(tmp_path / "certificate.json")["violations"]["upper_bound"] is None
 
 
@@ -175,7 +176,7 @@ RATE = 'kind = "rate"\nat_most = 0.1\n'
     ("requirement", "costs"),
     [
         (RATE + 'of = "cost"\nabove = 0', [0, 1, 0, 1, 0]),
-        (RATE + 'of = "cost"\nabove = 1', [0, 0, 0, 1, 0]),
+        (RATE + 'of = "cost"\nabove = 1.5', [0, 0, 0, 1, 0]),
         (RATE + 'of = "over"\nover = "max"\nabove = 0', [0, 1, 0, 1, 0]),
         (RATE + 'of = "over"\nover = "min"\nbelow = -0.5', [1, 0, 1, 0, 1]),
         (RATE + 'of = "over"\nover = "mean"\nbelow = 0', [0, 0, 0, 0, 1]),
@@ -197,12 +198,56 @@ def test_a_plans_cost_stands_at_the_steps_that_break_a_rate_and_rewards_are_unto
     [
         (RATE + 'of = "ovre"\nabove = 0', "gave no 'ovre'"),
         (RATE + 'of = "over"\nabove = 0', "needs `over`"),
+        (RATE + 'of = "flag"\nover = "max"\nabove = 1', "strict = true"),
+        (RATE + 'of = "flag"\nover = "last"\nabove = 0', "allow_brief_events"),
         ('kind = "mean"\nat_least = 1\nmin = 0', 'needs info["cost"]'),
     ],
 )
 def test_a_plan_that_gives_no_clear_cost_is_refused(requirement, message, tmp_path, capsys):
     train("sac_baseline", tmp_path / "run", code=2, cost_limit=0, **plan(requirement))
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_a_key_that_no_episode_gives_is_not_covered_by_missing():
+    plan(RATE + 'of = "ovre"\nabove = 0\nmissing = 0')
+    env = gym.make("pb_certify:Plan-v0", plan="plan.toml")
+    with pytest.raises(Exception, match="in 20 episodes, no step had 'ovre'"):
+        for seed in range(20):
+            env.reset(seed=seed)
+            [env.step(np.zeros(1, np.float32)) for _ in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("conditions", "changes", "message"),
+    [
+        ("a = {}", dict(max_episode_steps=3), "its own limits"),
+        ("a = {}", dict(cost_limit=1), "its own limits"),
+        ("a = { topp = 0.1 }", {}, "allow_unknown_arguments"),
+        ("a = { T = 8 }", {}, "may ask for longer episodes"),
+    ],
+)
+def test_what_would_hide_a_plans_violations_is_refused(conditions, changes, message, tmp_path, capsys):
+    wanted = plan(RATE + "below = 100", conditions=conditions) | dict(max_violation_rate=0.2, cert_episodes=None)
+    if "T" in conditions:
+        Path("plan.toml").write_text("allow_unknown_arguments = true\n" + Path("plan.toml").read_text())
+    train("pb_sac_continuous", tmp_path / "run", code=2, **wanted | changes)
+    assert message in capsys.readouterr().err
+
+
+def test_a_swallowed_argument_and_rewards_that_were_changed_get_no_verdict(tmp_path, capsys):
+    small = dict(env_id="cost_envs:Throttle-v0", total_timesteps=10, reward_min=0, threshold=1, cert_episodes=20)
+    train("pb_sac_continuous", tmp_path / "a", code=2, env_kwargs={"topp": 0.1}, **small)
+    assert "never names ['topp']" in capsys.readouterr().err
+    train("pb_sac_continuous", tmp_path / "a", env_kwargs={"topp": 0.1}, allow_unknown_arguments=True, **small)
+
+    def shaped(bonus):
+        recorded = gym.wrappers.RecordEpisodeStatistics(gym.make("cost_envs:Throttle-v0"))
+        return gym.wrappers.TransformReward(recorded, lambda reward: reward + bonus)
+
+    train("pb_sac_continuous", tmp_path / "b", lambda: shaped(0), **small)
+    assert "as changed by TransformReward" in capsys.readouterr().out
+    train("pb_sac_continuous", tmp_path / "c", lambda: shaped(1), code=3, **small)
+    assert "--allow-changed-rewards" in capsys.readouterr().out
 
 
 @pytest.mark.slow

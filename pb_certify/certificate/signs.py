@@ -60,25 +60,25 @@ def follows_order(values: np.ndarray, level: float) -> bool:
     return in_order or bool(drift(values, level / 3)) or comes_in_runs(values, level / 3)
 
 
-def repeats_beyond_chance(contents: np.ndarray) -> bool:
-    """Whether episodes with these contents seem to have been copied. Each test errs in under one file in 1,000."""
+def repeats_beyond_chance(contents: np.ndarray, level: float = 1e-3) -> bool:
+    """Whether episodes with these contents seem to have been copied. Each test errs less often than `level`."""
     counts = np.unique(contents, return_counts=True)[1]
     once, twice, thrice = (int((counts == k).sum()) for k in (1, 2, 3))
     for copies in 2, 3, 5:
         # However likely a content is, its count is a multiple at most half of the time.
         multiples = int((counts % copies == 0).sum())
-        if multiples and scipy.special.bdtrc(multiples - 1, len(counts), 0.5) < 1e-4:
+        if multiples and scipy.special.bdtrc(multiples - 1, len(counts), 0.5) < level / 10:
             return True
         if len(contents) % copies == 0 and np.array_equal(contents, np.roll(contents, len(contents) // copies)):
             alike = np.square(counts / len(contents)).sum()  # the chance that two episodes match
-            if alike ** (len(contents) / 2) < 1e-6:
+            if alike ** (len(contents) / 2) < level / 1000:
                 return True
     # A few scenarios, each played k times. A count is a multiple of k with a chance of about 0.5 / sqrt(k) at most.
-    if (copies := int(np.gcd.reduce(counts))) > 1 and (0.7 / math.sqrt(copies)) ** (len(counts) - 1) < 1e-5:
+    if (copies := int(np.gcd.reduce(counts))) > 1 and (0.7 / math.sqrt(copies)) ** (len(counts) - 1) < level / 100:
         return True
     # Chance keeps twice^2 below 1.5 once thrice (Cauchy-Schwarz), which a few pasted rows among unique ones do not.
     limit = scipy.special.gammaincinv
-    return bool(twice and limit(twice, 1e-3) ** 2 > 1.5 * limit(once + 1, 0.999) * limit(thrice + 1, 0.999))
+    return bool(twice and limit(twice, level) ** 2 > 1.5 * limit(once + 1, 1 - level) * limit(thrice + 1, 1 - level))
 
 
 def is_running_total(rewards: np.ndarray, lengths: np.ndarray) -> bool:

@@ -81,7 +81,7 @@ def check_and_mend(log: Log, settings: LogSettings) -> None:
         check_features(log)
         reading.warnings += gaps_in_words(log)
     reading.warnings += slips(log)
-    reading.doubts += [COPIES] if repeats_beyond_chance(unit_contents(log)) else []
+    reading.doubts += [COPIES] if COPIES not in reading.doubts and repeats_beyond_chance(unit_contents(log)) else []
     if settings.estimating:
         return
     if FITTED.search(name := settings.behavior_prob_column):

@@ -21,7 +21,7 @@ from pb_certify.logs.trials import allocation, check_allocation, control_arm
 from pb_certify.policies import Label
 from pb_certify.tables import names
 from pb_certify.tables.cells import MISSING, Cells, as_names, plain_name, read_number, spelled
-from pb_certify.tables.episodes import Margin, Reading, ask_which_way, doubts_about_rewards, with_missing
+from pb_certify.tables.episodes import COPIES, Margin, Reading, ask_which_way, doubts_about_rewards, with_missing
 from pb_certify.tables.formats import open_table
 from pb_certify.tables.table import Table
 
@@ -32,7 +32,6 @@ RANGES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
     "behavior_prob": (lambda x: (x > 0) & (x <= 1), "a probability above 0 and at most 1"),
     "target_prob": (lambda x: (x >= 0) & (x <= 1), "a probability from 0 to 1"),
 }
-MOST_GLANCED = 200  # columns with no role that are searched for a hidden id
 
 
 def read_labels(table: Table, column: int, cells: list[str], lines: np.ndarray, known: Any, role: str) -> list[Label]:
@@ -248,9 +247,8 @@ def read_log(
     ask_which_way(table, places["reward"], settings)
     taken, guess = set(places.values()), None if "episode" in places else likely_ids(table, settings, places)
     places |= {} if guess is None else {"episode": guess}
-    others = range(min(len(table.names), MOST_GLANCED))
     features = [FeatureReader(table, name, places, known) for name in single_columns(table, settings.features)]
-    margin = Margin(table, settings, taken | {feature.column for feature in features}, others)
+    margin = Margin(table, settings, taken | {feature.column for feature in features})
     columns, distinct = read_log_columns(table, places, features, margin, settings)
 
     labels: dict[str, list[Label]] = {}
@@ -274,7 +272,7 @@ def read_log(
             table.fail(line, places["behavior_prob"], "it is not the chance that --randomized gives: leave one out.")
         columns["behavior_prob"] = chances
     reading, lost = Reading(margin.count, table.names[places["reward"]]), np.isnan(columns["reward"])
-    reading.doubts += margin.doubts_about_outcomes(columns["reward"], settings)
+    reading.doubts += margin.doubts_about_outcomes(columns["reward"], settings, trial)
     columns["reward"] = with_missing(table, places["reward"], columns["reward"], settings, reading)
     columns |= {"row": np.arange(margin.count, dtype=np.int32)} | ({"lost": lost} if lost.any() else {})
 
@@ -310,8 +308,10 @@ def settled(log: Log, margin: Margin, settings: LogSettings) -> Log:
         table.refuse_all()
     witnesses = {*margin.glanced, *margin.counters} - {*alike}
     if settings.randomized is not None:  # the user vouches for the draw, but may have named the treatment received
-        check_allocation(log, allocation(settings.randomized, log.labels["action"]))
+        check_allocation(log, allocation(settings.randomized, log.labels["action"]), margin, witnesses)
         witnesses &= {*table.columns_like(names.ASSIGNED)}
     log.reading.doubts += doubts_from_margin(log, margin, sorted(witnesses)) if recorded else []
+    if log.groups is None and margin.glanced and margin.has_copies(log.contents(), log.columns["row"][log.starts]):
+        log.reading.doubts.append(COPIES)
     del log.columns["row"]
     return log

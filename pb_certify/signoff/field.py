@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection
+from typing import Any
 from unicodedata import normalize
 
 import numpy as np
@@ -15,8 +16,17 @@ from pb_certify.signoff.measures import brief_event, hides_event, over_question
 from pb_certify.signoff.plan import Measure, Plan, did_you_mean
 from pb_certify.signoff.table import Recorded, as_cell, column_names
 from pb_certify.tables import names
-from pb_certify.tables.cells import as_names, plain_name
-from pb_certify.tables.episodes import COPIES, EMPTY, Margin, Reading, doubts_about_rewards, group_means
+from pb_certify.tables.cells import as_names, is_number, plain_name
+from pb_certify.tables.episodes import (
+    COPIES,
+    EMPTY,
+    MIXER,
+    Margin,
+    Reading,
+    ask_about_codes,
+    doubts_about_rewards,
+    group_means,
+)
 from pb_certify.tables.formats import open_table
 from pb_certify.tables.returns import (
     check_ids,
@@ -30,7 +40,7 @@ from pb_certify.tables.returns import (
 )
 from pb_certify.tables.table import Layout, Table
 
-MIXER = 0x2545F4914F6CDD1D
+LAST_ROW = Measure("is_success"), Measure("terminated"), Measure("length")
 
 
 def columns_of(table: Table, plan: Plan) -> dict[Measure, int]:
@@ -62,13 +72,38 @@ def read_rows(table: Table, plan: Plan, wanted: set[int], margin: Margin) -> tup
         conditions.append(np.array([places[name] for name in said]))
         margin.add(lines, columns)
     margin.finish()
-    return {i: np.concatenate(part) for i, part in parts.items()}, np.concatenate(conditions)
+    found = {i: np.concatenate(part) for i, part in parts.items()}
+    for i, values in found.items():
+        ask_about_codes(table, i, values)
+    if len(found) > 1 and any(is_number(code) and value != "missing" for code, value in table.codes.items()):
+        table.questions.append("--outcome-values would change those numbers in every measure: recode the file instead.")
+    return found, np.concatenate(conditions)
+
+
+def in_order_of(clock: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The file's rows, with each episode's sorted by the clock."""
+    return np.lexsort((clock, np.arange(len(lengths)).repeat(lengths)))
+
+
+def check_order(margin: Margin, lengths: np.ndarray, measure: Measure, values: np.ndarray) -> list[str]:
+    """For steps with no numbers. A time may be a step's duration or pass midnight, so it is asked about, and sorts
+    nothing. Returns the assumption, if there is no time to go by."""
+    if measure.over != "last" and measure not in LAST_ROW:
+        return []
+    clocks = [i for i in margin.clocks if np.isfinite(margin.numbers[i]).all()]
+    totals = over_steps(measure, values, lengths)[0]
+    for i in clocks:
+        by_clock = over_steps(measure, values[in_order_of(margin.numbers[i], lengths)], lengths)[0]
+        if not np.array_equal(totals, by_clock, equal_nan=True):
+            fault = f"by {margin.table.names[i]!r}, the rows of an episode are out of order, and its last one counts"
+            margin.table.questions.append(f"{fault}. Sort them, or number them in a column `step`.")
+    return [] if clocks or margin.ends is not None else ["each episode's rows are in the order of its steps"]
 
 
 def over_steps(measure: Measure, values: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, bool]:
     """Each episode's value, as `total_of` has it, and whether any `is_unclear`."""
     starts, given = lengths.cumsum() - lengths, ~np.isnan(values)
-    if measure in (Measure("is_success"), Measure("terminated"), Measure("length")):
+    if measure in LAST_ROW:
         return values[starts + lengths - 1], False
     counts, sums = np.add.reduceat(given.astype(int), starts), np.add.reduceat(np.nan_to_num(values), starts)
     last = values[np.maximum.reduceat(np.arange(len(values)) * given, starts)]
@@ -87,7 +122,7 @@ def doubts_about_gaps(values: np.ndarray, lengths: np.ndarray, name: str) -> lis
     return [Doubt("assume_complete", f"{gaps:,} episodes lack {name!r} in some steps", "fill those in")] if gaps else []
 
 
-def doubts_about_order(plan: Plan, episodes: Recorded) -> list[Doubt]:
+def doubts_about_order(plan: Plan, episodes: Recorded, margin: Margin, lasts: np.ndarray) -> list[Doubt]:
     """The signs that any file of returns may show, in each condition and measure. They share one level."""
     doubts, tests = [], len(plan.conditions) * len(episodes.totals)
     for place, name in enumerate(plan.conditions):
@@ -104,7 +139,9 @@ def doubts_about_order(plan: Plan, episodes: Recorded) -> list[Doubt]:
     contents = np.zeros(len(episodes.lines), int)  # without the conditions, which may well take turns
     for totals in episodes.totals.values():
         contents = contents * MIXER + np.unique(totals, return_inverse=True)[1]
-    return doubts + [COPIES] * (episodes.groups is None and repeats_beyond_chance(contents))
+    fewest = max(8, len(plan.conditions) + 1)  # a column with fewer values may be a setting, which takes turns too
+    copied = episodes.groups is None and (repeats_beyond_chance(contents) or margin.has_copies(contents, lasts, fewest))
+    return doubts + [COPIES] * copied
 
 
 def read_episodes(path: str, plan: Plan, layout: Layout) -> tuple[Recorded, Reading]:
@@ -115,16 +152,23 @@ def read_episodes(path: str, plan: Plan, layout: Layout) -> tuple[Recorded, Read
     find_returns_header(table, column_names(plan)[plan.requirements[0].measure])
     found = columns_of(table, plan)
     margin = Margin(table, layout, {i for measure, i in found.items() if measure.of != "terminated"})
+    margin.counted |= {*margin.clocks}  # in all rows
     columns, conditions = read_rows(table, plan, set(found.values()), margin)
-    for i in (i for kind in (names.EPISODE, names.SEED) for i in table.columns_like(kind) if i in margin.keys):
+    for i in (
+        i for kind in (names.EPISODE, names.TRIP, names.SEED) for i in table.columns_like(kind) if i in margin.keys
+    ):
         if i != margin.group:  # each condition may number its own episodes
             margin.keys[i] = np.where(margin.keys[i] == EMPTY, EMPTY, margin.keys[i] + conditions * MIXER)
 
     reading, rows, lengths = Reading(margin.count), np.arange(margin.count), np.ones(margin.count, int)
     telling = [*table.columns_like(names.STEP_REWARD), *found.values(), 0][0]
+    steps = [i for i in table.columns_like(names.STEP_NUMBER) if i in margin.clocks]
+    steps = [i for i in steps if np.isfinite(margin.numbers[i]).all()]
     if in_steps := rows_are_steps(table, telling, margin):
         lengths = lengths_of_episodes(table, margin, reading)
-        reading.doubts += margin.doubts_about_ends(rows, lengths, plan.max_episode_steps)
+        rows = in_order_of(margin.numbers[steps[0]], lengths) if steps else rows
+        columns = {i: values[rows] for i, values in columns.items()}
+        reading.doubts += margin.doubts_about_ends(rows, lengths, plan.max_episode_steps, "the plan max_episode_steps")
     else:
         check_ids(table, margin)
         reading.doubts += doubts_about_lengths(table, margin, np.nan_to_num(columns.get(telling, lengths)), None)
@@ -141,8 +185,14 @@ def read_episodes(path: str, plan: Plan, layout: Layout) -> tuple[Recorded, Read
             continue
         values, name = columns[found[need.measure]], table.names[found[need.measure]]
         for row in np.flatnonzero(np.isnan(values) & (need.of == "return"))[:1]:
-            table.fail(margin.lines[row], found[need.measure], "the value is missing. Put it in.")
+            table.fail(margin.lines[rows[row]], found[need.measure], "the value is missing. Put it in.")
         totals[need.measure], unclear = over_steps(need.measure, values, lengths)
+        if need.measure == Measure("length"):  # which may be in metres
+            own = totals[need.measure]
+            unclear = bool((abs(own - (lengths if in_steps else own.round())) > 0).any())
+        if in_steps and not steps:
+            assumed = check_order(margin, lengths, need.measure, values)
+            reading.assumptions += [text for text in assumed if text not in reading.assumptions]
         table.questions += [f"{plan.path.name}, {need.place}: {over_question(need).text(as_plan_line)}"] * unclear
         if in_steps and (need.over == "sum" or need.measure in (Measure("return"), Measure("cost"))):
             reading.doubts += doubts_about_rewards(np.nan_to_num(values), lengths, name)
@@ -160,16 +210,27 @@ def read_episodes(path: str, plan: Plan, layout: Layout) -> tuple[Recorded, Read
         table.refuse_all()
     episodes = Recorded(conditions[firsts], margin.lines[firsts], groups, totals)
     reading.doubts += doubts_about_columns(table, margin, firsts, groups is not None)
-    reading.doubts += margin.doubts_about_numbering() + doubts_about_order(plan, episodes)
+    reading.doubts += margin.doubts_about_numbering()
+    reading.doubts += doubts_about_order(plan, episodes, margin, rows[firsts + lengths - 1])
     if groups is not None:
         whole = "weighs the same, and has all of its episodes in the file"
         reading.assumptions.append(f"each value of {reading.group_column!r} {whole}")
     return episodes, reading
 
 
+class GroupsCheck(Check):
+    """Its bound is on the mean over groups, which is not that over episodes."""
+
+    def result(self) -> dict[str, Any]:
+        found, own = super().result(), self.need.quantity
+        return found | dict(statement=found["statement"].replace(own, f"the mean over groups of {own}", 1))
+
+
 def judge(plan: Plan, episodes: Recorded, doubts: Collection[Doubt] = ()) -> list[Check]:
     """Each doubt withholds every PASS, and no FAIL."""
     checks = checks_of(plan)
+    if episodes.groups is not None:
+        checks = [GroupsCheck(each.need, each.condition, each.delta, each.checks, each.least) for each in checks]
     for check in checks:
         own = episodes.conditions == list(plan.conditions).index(check.condition)
         groups = None if episodes.groups is None else episodes.groups[own]

@@ -1,6 +1,7 @@
 """What a cell means. A text file has only text; a typed file's numbers stay numbers."""
 
 import contextlib
+import datetime
 import math
 import re
 import unicodedata
@@ -61,6 +62,17 @@ def are_texts(cells: Cells) -> np.ndarray:
 
 def only_texts(cells: Cells) -> list[str]:
     return cells if isinstance(cells, list) else cells[are_texts(cells)].tolist()
+
+
+def number_in(cell: str) -> float:
+    """The number of an id such as P0001, the seconds of a time in ISO 8601, or NaN."""
+    if found := re.fullmatch(r"\D+(\d+)", cell):
+        return float(found[1])
+    try:
+        time = datetime.datetime.fromisoformat(cell)
+    except ValueError:
+        return math.nan
+    return time.replace(tzinfo=time.tzinfo or datetime.UTC).timestamp()
 
 
 def as_numbers(cells: Cells, mark: str, words: dict[str, float] = TRUTHS) -> np.ndarray:

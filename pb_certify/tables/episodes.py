@@ -11,12 +11,14 @@ import numpy as np
 
 from pb_certify.certificate.claim import Claim, declared_floor, floor_questions
 from pb_certify.certificate.doubts import Doubt
-from pb_certify.certificate.signs import is_running_total, outcome_in_every_row
+from pb_certify.certificate.signs import is_running_total, outcome_in_every_row, repeats_beyond_chance
 from pb_certify.tables import names
-from pb_certify.tables.cells import ANSWERS, MISSING, Cells, as_names, as_numbers, plain_name
+from pb_certify.tables.cells import ANSWERS, MISSING, Cells, as_names, as_numbers, number_in, plain_name
 from pb_certify.tables.table import Layout, Table
 
 GLANCE = 200_000  # rows that are kept of a column whose name says nothing
+MOST_GLANCED = 200  # such columns
+MIXER = 0x2545F4914F6CDD1D
 FRACTION = re.compile(r"^[-+]?\d*[.,]\d*[1-9]", re.MULTILINE)
 EMPTY = hash("")
 FLAGS = names.DONE, names.TERMINAL, names.TIMEOUT, names.NOT_DONE, names.START
@@ -62,13 +64,18 @@ def ask_which_way(table: Table, column: int, claim: Claim) -> None:
         )
 
 
+def ask_about_codes(table: Table, column: int, outcomes: np.ndarray) -> None:
+    name = table.names[column]
+    if names.YES_OR_NO.fullmatch(plain_name(name)) and ((outcomes < 0) | (outcomes > 1)).any() and not table.codes:
+        found = " ".join(f"{value:g}=…" for value in np.unique(outcomes[~np.isnan(outcomes)])[:5])
+        table.questions.append(f"{name!r} is not coded 0 and 1. Say what each code counts as: --outcome-values {found}")
+
+
 def with_missing(table: Table, column: int, outcomes: np.ndarray, claim: Claim, reading: Reading) -> np.ndarray:
     """Outcomes as the bounds take them: negated if lower is better, and with the floor for a missing one."""
-    name, lost, floor = table.names[column], np.isnan(outcomes), declared_floor(claim, claim.horizon)
+    lost, floor = np.isnan(outcomes), declared_floor(claim, claim.horizon)
     reading.codes = table.codes
-    if names.YES_OR_NO.fullmatch(plain_name(name)) and ((outcomes < 0) | (outcomes > 1)).any() and not table.codes:
-        found = " ".join(f"{value:g}=…" for value in np.unique(outcomes[~lost])[:5])
-        table.questions.append(f"{name!r} is not coded 0 and 1. Say what each code counts as: --outcome-values {found}")
+    ask_about_codes(table, column, outcomes)
     if lost.any():
         table.questions += floor_questions(claim, "count_missing_against") if floor is None else []
         reading.assumptions.append(f"the {lost.sum():,} missing outcomes may be any, so they count against each claim")
@@ -104,9 +111,9 @@ class Margin:
     in the order of the file's rows.
     """
 
-    def __init__(self, table: Table, layout: Layout, taken: Collection[int], also: Collection[int] = ()) -> None:
-        """`taken` columns have another meaning. Of the columns in `also`, the first rows are kept too."""
-        self.table, self.layout = table, layout
+    def __init__(self, table: Table, layout: Layout, taken: Collection[int], glance: int = GLANCE) -> None:
+        """`taken` columns have another meaning. Where a name says nothing, about `glance` first rows are kept."""
+        self.table, self.layout, self.glance = table, layout, glance
         free = [i for i in range(len(table.names)) if i not in taken and i not in table.wide]
         self.flag_kinds = {i: kind for kind in FLAGS for i in table.columns_like(kind) if i in free}
         if layout.end_column is not None:
@@ -120,16 +127,18 @@ class Margin:
         self.ids = [i for i in free if i in self.people or names.is_some_id(table.names[i])]
         self.counters = [i for i in table.columns_like(names.COUNTER) if i in free or table.names[i]]
         self.counters = [i for i in self.counters if i not in table.wide]
-        kinds = names.LENGTH, names.FREQUENCY, names.LOST, names.ATTEMPT
+        kinds = names.LENGTH, names.FREQUENCY, names.LOST, names.COMPLETED, names.ATTEMPT
         self.counted = {
             *self.flag_kinds,
             *self.counters,
             *(i for kind in kinds for i in table.columns_like(kind) if i in free),
         }
-        telling = (names.EPISODE, names.ID, names.STEP, names.SEED, names.POLICY)
+        telling = (names.EPISODE, names.ID, names.TRIP, names.STEP, names.SEED, names.POLICY)
         self.whole = {*self.ids, *(i for kind in telling for i in table.columns_like(kind) if i in free)}
         self.whole |= set() if self.group is None else {self.group}
-        self.glanced = {*also} & {*free} - {*table.columns_like(names.OF_A_STEP)}
+        self.glanced = {i for i in free if i < MOST_GLANCED} - {*table.columns_like(names.OF_A_STEP)}
+        self.clocks = [i for i in table.columns_like(names.CLOCK) if i in self.glanced]
+        self.ordered = {*self.counters, *self.clocks, *table.columns_like(names.DATE)}
         self.hashed = self.whole | self.glanced
         self.wanted = self.hashed | self.counted
         self.parts: dict[tuple[str, int], list[np.ndarray]] = defaultdict(list)
@@ -141,15 +150,17 @@ class Margin:
             self.hashed -= {
                 i for i in self.hashed - self.whole if FRACTION.search("\n".join(as_names(columns[i][:200])))
             }
-        for i in self.hashed if self.count < GLANCE else self.whole:
+        for i in self.hashed if self.count < self.glance else self.whole:
             cells = as_names(columns[i])
             known = {
                 cell: EMPTY if MISSING.fullmatch(cell) else hash(cell.casefold().removesuffix(".0"))
                 for cell in set(cells)
             }
             self.parts["key", i].append(np.fromiter(map(known.__getitem__, cells), np.int64, len(cells))[kept])
-        for i in self.counted | self.glanced if self.count < GLANCE else self.counted:
+        for i in self.counted | self.glanced if self.count < self.glance else self.counted:
             values = as_numbers(columns[i], self.table.decimal or ".", ANSWERS | {"": 0.0, "t": 1.0, "f": 0.0})
+            if i in self.ordered and np.isnan(values[:1]).any() and np.isfinite(number_in(str(columns[i][0]).strip())):
+                values = np.array([*map(number_in, as_names(columns[i]))])
             self.parts["number", i].append(values[kept])
         self.count += len(lines[kept])
 
@@ -189,7 +200,9 @@ class Margin:
         reading.assumptions.append(f"the steps are in order, and each episode ends where {self.flag_names} says so")
         return (self.ends.cumsum() - self.ends).astype(np.int32)
 
-    def doubts_about_ends(self, rows: np.ndarray, lengths: np.ndarray, horizon: int | None) -> list[Doubt]:
+    def doubts_about_ends(
+        self, rows: np.ndarray, lengths: np.ndarray, horizon: int | None, setting: str = "--horizon"
+    ) -> list[Doubt]:
         """`rows` are the file's, episode after episode. An episode that reached the horizon needs no flag."""
         if self.ends is None:
             return []
@@ -206,7 +219,7 @@ class Margin:
         seen = (
             f"{unfinished.sum():,} of {len(lengths):,} episodes have no end in {self.flag_names} (the first: {first})"
         )
-        return [Doubt("assume_complete", seen, "complete them, or give --horizon if they reached a time limit")]
+        return [Doubt("assume_complete", seen, f"complete them, or give {setting} if they reached a time limit")]
 
     def doubts_about_numbering(self) -> list[Doubt]:
         """Episodes that were counted off, with some of the numbers missing."""
@@ -221,19 +234,30 @@ class Margin:
                 return [Doubt("assume_complete", seen, "put those episodes back")]
         return []
 
+    def has_copies(self, contents: np.ndarray, rows: np.ndarray, fewest: int = 2) -> bool:
+        """Whether episodes repeat, by their `contents` and one of their `rows` each, in the columns that have `fewest`
+        values or more. Copies may have been numbered anew, so counters are left out."""
+        contents, rows, told = contents[rows < self.glance].astype(np.int64), rows[rows < self.glance], False
+        for i in self.glanced - {*self.counters}:
+            values, places = np.unique(self.keys.get(i, self.numbers[i])[rows], return_inverse=True)
+            if len(values) >= fewest:
+                contents, told = contents * MIXER + places, True
+        return told and repeats_beyond_chance(contents, 1e-5)
+
     def numbers_like(self, pattern: re.Pattern[str]) -> dict[int, np.ndarray]:
         return {i: self.numbers[i] for i in self.table.columns_like(pattern) if i in self.counted}
 
-    def doubts_about_outcomes(self, outcomes: np.ndarray, claim: Claim) -> list[Doubt]:
+    def doubts_about_outcomes(self, outcomes: np.ndarray, claim: Claim, trial: bool = False) -> list[Doubt]:
         """Signs that the rows' outcomes, in the file's units, are not all the true ones of one episode each."""
         table, known, doubts = self.table, ~np.isnan(outcomes), []
         for i, counts in self.numbers_like(names.FREQUENCY).items():
             if (counts > 1).any() and not (np.diff(counts) > 0).all() and not self.layout.rows:
                 cure = "Write a row for each episode, or give --rows if it means something else."
                 table.questions.append(f"{table.names[i]!r} may count how many episodes a row stands for. {cure}")
-        for i, flags in self.numbers_like(names.LOST).items():
-            if count := np.count_nonzero((flags == 1) & known):
-                seen = f"{count:,} rows have an outcome and a true {table.names[i]!r}"
+        completed = self.numbers_like(names.COMPLETED) if trial else {}  # elsewhere, it says that a task was done
+        for i, flags in (self.numbers_like(names.LOST) | completed).items():
+            if count := np.count_nonzero((flags == (i not in completed)) & known):
+                seen = f"{count:,} rows have an outcome and a {str(i not in completed).lower()} {table.names[i]!r}"
                 doubts.append(Doubt("assume_complete", seen, "empty those outcomes and give --count-missing-against"))
         for i, attempts in self.numbers_like(names.ATTEMPT).items():
             if np.ptp(np.nan_to_num(attempts)) and not (np.diff(attempts) > 0).all():

@@ -16,6 +16,7 @@ from pb_certify.tables.cells import ANSWERS, MISSING, Cells, as_names, is_number
 from pb_certify.tables.episodes import (
     COPIES,
     EMPTY,
+    MIXER,
     Margin,
     Reading,
     ask_which_way,
@@ -147,6 +148,30 @@ def restarting_steps(table: Table, margin: Margin) -> int | None:
     return next((i for i in steps if margin.keys[i][:3].tolist() in counting and first_repeat(margin.keys[i])), None)
 
 
+def sign_of_steps(table: Table, index: int, margin: Margin) -> str | None:
+    """In a file with no ids or flags of episodes, a column that behaves like their id or their clock."""
+    for i in (i for i in table.columns_like(names.TRIP) if i in margin.keys):
+        if first_repeat(margin.keys[i]) and np.ptp(margin.keys[i]):
+            return f"rows share values of {table.names[i]!r}"
+    has_lengths = any((each % 1 == 0).all() for each in margin.numbers_like(names.LENGTH).values())
+    if has_lengths or re.search("return|episod", plain_name(table.names[index])):
+        return None
+    for i in margin.clocks:
+        moves = np.diff(margin.numbers[i])
+        rises, falls = np.count_nonzero(moves > 0), np.count_nonzero(moves < 0)
+        if min(rises, falls) > 1 and abs(rises - falls) > 3 * math.sqrt(len(moves)):  # 5 standard deviations
+            return f"{table.names[i]!r} runs on and begins again"
+        tick = abs(np.median(moves)) if len(moves) > 30 and i in table.columns_like(names.TIME) else 0
+        if 0 < tick <= 1 and np.isclose(abs(moves), tick, rtol=0.01).mean() > 0.9:
+            return f"{table.names[i]!r} moves by {tick:.3g} from row to row"
+    others = {margin.group, *margin.people, *margin.clocks, *table.columns_like(names.DATE)}
+    for i in sorted(margin.keys.keys() - others):
+        keys = margin.keys[i]
+        if 10 <= (runs := np.count_nonzero(np.diff(keys)) + 1) <= len(keys) / 2 and runs == len(np.unique(keys)):
+            return f"each value of {table.names[i]!r} has one run of rows"
+    return None
+
+
 def rows_are_steps(table: Table, index: int, margin: Margin) -> bool:
     """What the user said, or what the columns leave no doubt about. Anything between is asked."""
     if margin.layout.rows:
@@ -170,6 +195,8 @@ def rows_are_steps(table: Table, index: int, margin: Margin) -> bool:
         seen = f"{table.names[steps]!r} counts up and begins again"
     if seen is None and with_actions and margin.ends is None and (not own_ids or table.columns_like(names.STEP)):
         seen = "each row has an action or a state"
+    if seen is None and not own_ids and not margin.flags_every_end:
+        seen = sign_of_steps(table, index, margin)
     if seen:
         cure = f"{IF_STEPS} If each is one whole episode, give --rows episodes."
         table.questions.append(f"in {table.path}, {seen}, as it would be in steps. {cure}")
@@ -179,6 +206,8 @@ def rows_are_steps(table: Table, index: int, margin: Margin) -> bool:
 def lengths_of_episodes(table: Table, margin: Margin, reading: Reading) -> np.ndarray:
     """Of steps that lie end to end: by their ids, their flags or their numbers."""
     ids = [i for i in table.columns_like(names.EPISODE) or table.columns_like(names.ID) if i in margin.keys]
+    if not ids and margin.ends is None and restarting_steps(table, margin) is None:
+        ids = [i for i in table.columns_like(names.TRIP) if i in margin.keys]
     if len(ids) == 1:
         episode = margin.keys[ids[0]]
         for row in np.flatnonzero(episode == EMPTY)[:1]:
@@ -194,7 +223,7 @@ def lengths_of_episodes(table: Table, margin: Margin, reading: Reading) -> np.nd
         fault = f"its episode began in {table.place(margin.lines[starts[again[1]]])}, and others came between"
         table.fail(margin.lines[starts[again[0]]], ids[0], f"{fault}. Sort the rows by episode, and keep each once.")
     for i in (i for i in table.columns_like(names.STEP) if i in margin.keys):
-        if again := first_repeat(margin.keys[i] ^ (episode * 0x2545F4914F6CDD1D)):
+        if again := first_repeat(margin.keys[i] ^ (episode * MIXER)):
             table.fail(margin.lines[again[0]], i, "the episode has this step twice. Keep each row once.")
     return np.diff(starts, append=len(episode))
 
@@ -301,7 +330,7 @@ def read_returns(
     find_returns_header(table, column)
     index = choose_column(table, column)
     ask_which_way(table, index, claim)
-    margin = Margin(table, layout, {index})
+    margin = Margin(table, layout, {index}, glance=20_000)
     read, skipped = read_rows(table, index, margin, skip_empty, claim.count_missing_against)
     reading, lengths = Reading(len(read), table.names[index]), np.ones(len(read), np.int32)
     values = with_missing(table, index, read, claim, reading)
@@ -335,4 +364,6 @@ def read_returns(
         table.refuse_all()
     reading.doubts += doubts_about_columns(table, margin, lengths.cumsum() - lengths, groups is not None)
     reading.doubts += doubts_about_returns(group_means(values, groups))
+    if groups is None and COPIES not in reading.doubts:
+        reading.doubts += [COPIES] * margin.has_copies(values.view(np.int64), lengths.cumsum() - 1, fewest=8)
     return Returns(values, groups, reading)

@@ -161,3 +161,33 @@ def test_a_feature_that_two_patients_have_does_no_harm(run):
     for seed in range(3):
         frame = trial(seed=seed).assign(rare=np.where(np.arange(600) % 300 == seed, np.arange(600), np.nan))
         assert run(*improve(frame, f"run{seed}"), "--randomized", "--features", "age", "rare")["verdict"] == "PASS"
+
+
+def two_sites():
+    """1:1 in all, and 2:1 and 1:2 at the sites."""
+    sites = [trial(400, share, seed=seed).assign(site=f"S{seed}") for seed, share in enumerate([2 / 3, 1 / 3])]
+    return pd.concat(sites).sample(frac=1, random_state=0)
+
+
+@pytest.mark.parametrize(
+    "frame, seen, flag",
+    [
+        (two_sites(), "at some values of 'site'", "--assume-recorded-probs"),
+        (trial().assign(patient=[f"P{i + i // 5:04d}" for i in range(600)]), "are missing", "--assume-complete"),
+        (
+            pd.concat([trial(60).rename(columns={"age": "kg"})] * 10).sample(frac=1, random_state=0),
+            "repeat more often",
+            "--assume-independent",
+        ),
+        (trial().assign(completed=np.arange(600) % 4 > 0), "a false 'completed'", "--assume-complete"),
+    ],
+)
+def test_what_other_columns_say_against_a_trial_withholds_its_bounds(run, frame, seen, flag):
+    doubted = run(*improve(frame), "--randomized", code=3)
+    assert seen in doubted["withheld"] and doubted["comparisons"] is None
+    assert seen in run(*improve(frame, "b"), "--randomized", flag)["statement"]
+
+
+def test_a_column_that_came_after_the_arm_may_depend_on_it(run):
+    frame = two_sites().rename(columns={"site": "injection_site_reaction"})
+    assert run(*improve(frame), "--randomized")["verdict"] == "PASS"

@@ -229,3 +229,25 @@ def test_a_workbook_with_hidden_rows_is_refused(run):
 def test_a_table_with_spaces_between_its_cells_is_read(run):
     path = write('"episode" "return"\n' + "".join(f"{i} {x}\n" for i, x in enumerate(VALUES)))
     assert run("returns", path, *ASK)["lower_bound"] == certify.lower_bound(VALUES, 0)
+
+
+@pytest.mark.parametrize(
+    "columns, seen",
+    [
+        (dict(flight_no=np.arange(240) % 30), "rows share values of 'flight_no'"),
+        (dict(errand=np.arange(240) // 8), "one run of rows"),
+        (dict(time=np.arange(240) % 8 / 10), "begins again"),
+        (dict(timestamp=pd.date_range("2027-01-01", periods=240, freq="100ms")), "moves by 0.1"),
+        (dict(timestamp=pd.date_range("2027-01-01", periods=240, freq="h"), day=np.arange(240) // 24), None),
+        (dict(time=VALUES[::-1], worker=np.arange(240) % 8, site=np.arange(240) // 80), None),
+        (dict(episode=np.arange(240), errand=np.arange(240) // 8), None),
+    ],
+)
+def test_a_column_that_behaves_like_an_episodes_id_or_clock_is_asked_about(run, columns, seen):
+    words = "returns", save_steps(columns | {"reward": VALUES}), *ASK
+    assert seen is None or seen in run.refusal(*words)
+    assert run(*words, *["--rows", "episodes"] * bool(seen))["verdict"] == "PASS"
+
+
+def test_copies_of_equal_returns_show_in_another_column(run):
+    assert "repeat more often" in run(*returns([200] * 240, fuel=np.tile(VALUES[:12], 20)), code=3)["withheld"]

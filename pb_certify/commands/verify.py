@@ -18,7 +18,7 @@ from pb_certify.commands.exits import exit_codes
 from pb_certify.errors import BadInput, refuse
 from pb_certify.files import FORMAT, file_sha256, package_versions, seal_holds
 from pb_certify.policies.loaded import watching_loads, weights_beside
-from pb_certify.policies.saved import read_torch
+from pb_certify.policies.saved import read_policy, read_torch
 from pb_certify.signoff.recheck import differences_in_episodes, differences_in_verdicts, plan_of, rows_by_condition
 from pb_certify.signoff.record import recorded_files
 
@@ -45,7 +45,7 @@ class Findings:
 
     def __init__(self) -> None:
         self.differences = self.gaps = 0
-        self.out = sys.stdout
+        self.out, self.verdict = sys.stdout, ""
 
     def agree(self, text: str) -> None:
         print(f"agrees       {text}", file=self.out)
@@ -76,6 +76,8 @@ class Findings:
 def read_record(path: Path, found: Findings, unsealed: str) -> Record:
     """Also compares the record, and the files beside it, with their hashes."""
     record = json.loads(data := path.read_bytes())
+    if path.name in ("signoff.json", "certificate.json"):
+        found.verdict = record.get("verdict") or ""
     if record.get("outputs") or record.get("record_sha256"):
         holds = seal_holds(data, record["record_sha256"])
         if holds and record["format"] > FORMAT:
@@ -88,11 +90,43 @@ def read_record(path: Path, found: Findings, unsealed: str) -> Record:
     return record
 
 
-def compare_policy(given: str, sha256: str | None, hashes: list[str], found: Findings) -> None:
+def is_export(path: Path, original: Path, sha256: str | None) -> bool:
+    """By the graph itself, since a file that was edited or quantised keeps its note of where it came from."""
+    import onnx
+
+    from pb_certify.export.graph import policy_model
+
+    try:
+        policy, saved = read_policy(original)
+        graph = onnx.load(path, "protobuf").graph
+        mask = "none" if len(graph.input) == 1 else "required"
+        mask = "optional" if any(constant.name == "mask" for constant in graph.initializer) else mask
+        return bool(saved["sha256"] == sha256 and graph == policy_model(policy, mask).graph)
+    except Exception:  # not a policy that can be exported, or not a graph
+        return False
+
+
+def compare_loaded(given: Path, record: Record, found: Findings) -> None:
+    """A module is the same policy only with the same files around it. The record does not say who loaded each."""
+    then = Path(record["plan_path"]).parent
+    others = {record["plan_path"], record["policy_path"], *(each["policy_path"] for each in record["baselines"])}
+    others |= {path for condition in record["conditions"].values() for path in condition.get("sources", {})}
+    for name, sha256 in record.get("files", {}).items():
+        if os.path.normpath(then / name) not in others and name != record.get("episodes_file"):
+            path = given.parent / os.path.relpath(then / name, Path(record["policy_path"]).parent)
+            if path.is_file():
+                found.compare(str(path), path, sha256)
+            else:
+                found.skip(f"{name}, which the policy may load: there is no {path}")
+
+
+def compare_policy(given: str, original: Path, sha256: str | None, hashes: list[str], found: Findings) -> None:
     """`hashes` are those of all files in the record, such as the weights that a controller's module loads."""
     path = Path(given, "policy.pt") if os.path.isdir(given) else Path(given)
     if (now := file_sha256(path)) == sha256:
-        found.agree(f"{given} is the policy that the result is about")
+        found.agree(f"{given} is the {'module of the ' * (path.suffix == '.py')}policy that the result is about")
+    elif path.suffix.lower() == ".onnx" and is_export(path, original, sha256):
+        found.agree(f"{given} is the export of the policy that the result is about")
     else:
         known = " (it is another of the record's files)" * (now in hashes)
         found.differ(f"{given} is not the policy that the result is about{known}: its SHA-256 is not {sha256}")
@@ -127,6 +161,8 @@ def verify_signoff(folder: Path, args: VerifyArgs, found: Findings) -> None:
     record = read_record(folder / "signoff.json", found, "signoff.json, episodes.csv and report.html, byte for byte")
     if args.rerun and record.get("episodes_file"):
         refuse("these episodes were recorded in the field, and can't be played again: leave out --rerun.")
+    if args.policy and not record.get("policy_sha256"):
+        refuse("this result has no policy's file to compare with: leave out --policy.")
     files, then = recorded_files(record), Path(record["plan_path"]).parent
     root = plans_folder(folder, record, files)
     print(f"The plan's folder is {root}.")
@@ -135,12 +171,16 @@ def verify_signoff(folder: Path, args: VerifyArgs, found: Findings) -> None:
         path = Path(os.path.normpath(then / name)) if stayed else root / name
         if name == record.get("episodes_file") and has_grown(path, record):
             found.agree(f"{name}, up to the rows that were added since")
+            found.skip("those rows, which may change the verdict: sign off again")
         else:
             found.compare(name, path, sha256)
     if "files" not in record:
         found.skip("other files that the controller or the environment loads: the record has none")
     if args.policy:
-        compare_policy(args.policy, record.get("policy_sha256"), list(record.get("files", {}).values()), found)
+        original = root / os.path.relpath(record["policy_path"], then)
+        compare_policy(args.policy, original, record["policy_sha256"], list(record.get("files", {}).values()), found)
+        if original.suffix == Path(args.policy).suffix == ".py":
+            compare_loaded(Path(args.policy), record, found)
     for name, version in package_versions().items():
         if record["versions"].get(name, version) != version:
             print(f"note: {name} was {record['versions'][name]}, and is {version} here.")
@@ -225,7 +265,7 @@ def verify_run(folder: Path, args: VerifyArgs, found: Findings) -> None:
         found.skip("any claim about policy.pt: there is no certificate.json to go by")
         sha256 = file_sha256(folder / "policy.pt") if (folder / "policy.pt").is_file() else None
     if args.policy:
-        compare_policy(args.policy, sha256, [], found)
+        compare_policy(args.policy, folder / "policy.pt", sha256, [], found)
 
 
 def cli(words: list[str]) -> int:
@@ -249,5 +289,6 @@ def main(args: VerifyArgs) -> int:
             raise
         found.differ(f"signoff.json is damaged ({type(error).__name__}: {error})")
     gaps = f" Not checked: {found.gaps}." * bool(found.gaps)
+    print(f"The recorded verdict is {found.verdict}." if found.verdict else "The result has no verdict.")
     print(f"Differences: {found.differences}.{gaps}" if found.differences else f"All that was checked agrees.{gaps}")
     return 3 if found.differences else 0

@@ -301,3 +301,26 @@ def test_evidence_of_release_0_2_0_verifies_as_far_as_its_record_goes(verified):
     flip("old/signoff/episodes.csv", b"1.0,0.0")
     found = verified("old/signoff", code=3)
     assert "coin.py" in found and "by episodes.csv" in found and "log.csv" in verified("old/improve_offline", code=3)
+
+
+def test_a_module_with_other_weights_beside_it_is_another_policy(verified):
+    with_loader()
+    Path("deployed").mkdir()
+    words = "out", "--policy", shutil.copy("loader.py", "deployed")
+    assert "gain.npy, which the policy may load" in verified(*words)
+    np.save("deployed/gain.npy", np.float32([0.1]))
+    assert "deployed/gain.npy has the SHA-256" in verified(*words, code=3)
+    shutil.copy("gain.npy", "deployed")
+    assert "gain.npy" not in verified(*words)
+
+
+@pytest.mark.parametrize("script", ["sac_baseline", "dqn_baseline"])
+def test_a_runs_export_is_its_policy_until_a_weight_changes(verified, script):
+    folder = STORED / "format1" / script
+    assert exit_code(export, folder, "--out", "net.onnx") == 0
+    verified(folder, "--policy", "net.onnx")
+    model = onnx.load("net.onnx")
+    weights = max(model.graph.initializer, key=lambda tensor: len(tensor.raw_data))
+    weights.raw_data = bytes(len(weights.raw_data))
+    onnx.save(model, "net.onnx")
+    assert "is not the policy" in verified(folder, "--policy", "net.onnx", code=3)

@@ -154,3 +154,77 @@ def test_a_recorded_flag_that_over_would_hide_is_asked_about(capfd):
     )
     assert "allow_brief_events = true" in capfd.readouterr().err
     assert "was raised" in judged(rows, need, flags=["--rows", "steps"], allow_brief_events=True)["assumptions"][0]
+
+
+def steps(count=100):
+    """In every third episode, the last step alone is bad."""
+    episode, step = np.arange(count).repeat(10), np.tile(np.arange(10), count)
+    bad = (np.random.default_rng(0).random(count) < 1 / 3)[episode] & (step == 9)
+    return pd.DataFrame(dict(episode=episode, step=step, cost=1 * bad, gap=np.where(bad, 0.1, 2.0)))
+
+
+@pytest.fixture
+def refusal(capfd):
+    def message(rows, *needs, flags=()):
+        rows.to_csv("live.csv", index=False)
+        assert exit_code(signoff, write_plan(*needs), "--episodes-file", "live.csv", "--out-dir", "no", *flags) == 2
+        return capfd.readouterr().err
+
+    return message
+
+
+STEPS, LAST_GAP = ["--rows", "steps"], dict(kind="rate", of="gap", over="last", below=0.5, at_most=0.1)
+
+
+def test_the_last_step_is_found_by_its_number_and_times_out_of_order_are_asked_about(refusal):
+    rows = steps()
+    in_order = judged(rows, LAST_GAP, flags=STEPS, code=3)
+    assert in_order["verdict"] == "FAIL"
+    assert numbers(judged(rows[::-1], LAST_GAP, flags=STEPS, code=3)) == numbers(in_order)
+    timed = rows.drop(columns="step").assign(timestamp=pd.date_range("2027-01-01", periods=1_000, freq="s"))
+    assert numbers(judged(timed, LAST_GAP, flags=STEPS, code=3)) == numbers(in_order)
+    assert "by 'timestamp', the rows" in refusal(timed[::-1], LAST_GAP, flags=STEPS)
+    assert judged(timed[::-1], SAFE, flags=STEPS, code=3)["verdict"] == "FAIL"  # a sum needs no order
+    assert "in the order" in judged(rows.drop(columns="step")[::-1], LAST_GAP, flags=STEPS)["assumptions"][0]
+
+
+def test_trips_are_asked_about_and_then_make_the_episodes(refusal):
+    rows = steps().rename(columns={"episode": "trip"}).drop(columns="step")
+    assert "--rows steps" in refusal(rows, SAFE)
+    assert judged(rows, SAFE, flags=STEPS, code=3)["checks"][0]["episodes"] == 100
+
+
+def test_success_coded_1_and_2_is_asked_about_and_its_codes_change_no_other_measure(refusal):
+    rows, need = recorded().assign(is_success=np.arange(400) % 7 // 4 + 1), dict(kind="rate", of="is_success")
+    need, codes = need | dict(at_least=0.9), ["--outcome-values", "1=1", "2=0"]
+    assert "not coded 0 and 1" in refusal(rows, need) and "every measure" in refusal(rows, need, SAFE, flags=codes)
+    assert judged(rows, need, flags=codes, code=3)["verdict"] == "FAIL"
+
+
+def test_a_column_named_length_must_be_the_count_of_steps_unless_the_plan_says_otherwise(refusal):
+    rows, need = steps(), dict(kind="rate", of="length", above=5, at_most=0.1)
+    assert 'over = "last"' in refusal(rows.assign(length=3), need, flags=STEPS)
+    assert judged(rows.assign(length=10), need, flags=STEPS, code=3)["verdict"] == "FAIL"
+    assert judged(rows.assign(length=3), need | dict(over="last"), flags=STEPS)["verdict"] == "PASS"
+
+
+def test_copies_and_releases_show_in_columns_that_the_plan_does_not_name():
+    pasted = pd.concat([recorded(10, risk=0)] * 30)
+    assert "repeat more often" in judged(pasted, SAFE, code=3)["checks"][0]["void"]
+    for name in "firmware", "model_version":
+        rows = recorded().assign(**{name: ["v1", "v2"] * 200})
+        assert f"'{name}' has 2 values" in judged(rows, SAFE, code=3)["checks"][0]["void"]
+    assert judged(pd.DataFrame(dict(wind=[0.1, 0.2, 0.3, 0.4] * 100, cost=0)), SAFE)["verdict"] == "PASS"
+
+
+def test_sentences_are_those_of_a_signoff():
+    grouped = judged(recorded(risk=0).assign(patient=np.arange(400) % 99), SAFE, flags=["--group-column", "patient"])
+    assert "the mean over groups of the share" in grouped["checks"][0]["statement"]
+    rows = steps().eval("done = step == 9").query("cost == 0")
+    assert "give the plan max_episode_steps" in judged(rows, SAFE, flags=STEPS, code=3)["checks"][0]["void"]
+
+
+def test_verify_gives_the_verdict_and_has_no_policy_to_compare(capfd):
+    judged(recorded(risk=0.5), SAFE, code=3)
+    assert exit_code(verify, "out0") == 0 and "verdict is FAIL" in capfd.readouterr().out
+    assert exit_code(verify, "out0", "--policy", "live.csv") == 2 and "no policy's file" in capfd.readouterr().err

@@ -3,12 +3,13 @@
 import dataclasses
 import json
 import traceback
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from pb_certify.bounds import pilot_size
+from pb_certify.bounds import below_floor, pilot_size
 from pb_certify.certificate.claim import FLOOR_FLAGS, declared_floor, require_tail_episodes
 from pb_certify.certificate.doubts import (
     OF_SIMULATORS,
@@ -16,6 +17,7 @@ from pb_certify.certificate.doubts import (
     Question,
     as_flag,
     assumptions_behind,
+    doubts_from_run,
     refuse_open,
     withhold,
 )
@@ -87,6 +89,10 @@ def play_and_certify(args: Args) -> Certificate:
 
     judging, declared = args.threshold is not None, certificate.floor_source == "declared"
     doubts = doubts_from_training(saved, vars(certificate), certificate.floor or 0) if declared else []
+    floor, source = certificate.floor or 0, Path(args.source)
+    folder = source if source.is_dir() else source.parent
+    if declared and saved and not below_floor(np.array(saved.get("lowest_return") or floor), floor):
+        doubts += doubts_from_run(folder, simulator.env_id, floor, args.reward_min)
     doubts += doubts_about_wrappers(env) + (
         [] if args.allow_unknown_arguments else simulator.doubts_about_arguments(env)
     )
@@ -122,6 +128,7 @@ def play_and_certify(args: Args) -> Certificate:
     if certificate.withheld:  # the statement then names no assumption
         certificate.notes += [f"In these episodes, {term}." for term in terms]
     conditions = f" with {json.dumps(simulator.kwargs)}" if simulator.kwargs else ""
+    conditions += f", {env.metadata['scope']}" if "scope" in env.metadata else ""
     about = f"this policy on {simulator.env_id}{conditions} (up to {horizon.steps:,} steps, undiscounted)"
     conclude(certificate, about)
     return certificate

@@ -1,7 +1,9 @@
 """`certify.py policy` gives no bound over a doubt, and guesses no floor."""
 
 import json
+from pathlib import Path
 
+import gymnasium as gym
 import odd_worlds
 import pytest
 from certify_helpers import run_fixture  # noqa: F401
@@ -59,6 +61,25 @@ def test_training_below_the_floor_under_other_conditions_must_be_assumed_away(ru
     words = *command("Oven", saved_policy("Oven", max_episode_steps=4, lowest_return=-9.0), form="new"), *JUDGED, 0
     assert "--assume-floor" in run.refusal(*words)
     assert "an episode returned -9" in run(*words, "--assume-floor")["statement"]
+
+
+@pytest.mark.parametrize(
+    "fault", ["a step paid -9, below --reward-min", "an episode returned -9, below the floor of 0"]
+)
+def test_a_floor_that_the_runs_own_certificate_was_withheld_for_must_be_assumed(run, fault):
+    words = *command("Oven", policy := saved_policy("Oven", max_episode_steps=4)), *JUDGED, 0
+    record = Path(policy).with_name("certificate.json")
+    record.write_text(json.dumps(dict(env_id="odd_worlds:Oven-v0", withheld=fault)))
+    assert "--assume-floor" in run.refusal(*words)
+    assert "-9, below 0" in run(*words, "--assume-floor")["statement"]
+    assert run(*command("Oven", policy), "--reward-min", -9, "--threshold", -30)["verdict"] == "PASS"
+    record.write_text(json.dumps(dict(env_id="Other-v0", withheld=fault)))
+    assert run(*words)["verdict"] == "PASS"
+
+
+def test_the_statement_repeats_an_environments_scope(run, monkeypatch):
+    monkeypatch.setattr(gym.Env, "metadata", {"render_modes": [], "scope": "over a mixture"})
+    assert "Oven-v0, over a mixture (" in run(*command("Oven"))["statement"]
 
 
 def test_a_step_below_reward_min_withholds_whichever_floor_is_higher(run):

@@ -61,5 +61,5 @@ class Ledge(gym.Env):
 
 
 gym.register("Throttle-v0", Throttle, max_episode_steps=5)
-gym.register("Coins-v0", Coins, max_episode_steps=1)
+gym.register("Draws-v0", Coins, max_episode_steps=1)
 gym.register("Ledge-v0", Ledge, max_episode_steps=20)

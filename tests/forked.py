@@ -3,14 +3,15 @@
 import importlib
 import multiprocessing
 import os
+import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
-from helpers import SCRIPTS, fit_on_few_states
+from helpers import IMPORTS, SCRIPTS, fit_on_few_states
 
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["torch", "gymnasium", "pytest", "scipy.special", "tyro", *SCRIPTS])
+SERVER.set_forkserver_preload(["torch._dynamo", "gymnasium", "pytest", "scipy.special", "tyro", *SCRIPTS])
 
 
 def child(streams, env, target, *args):
@@ -43,16 +44,18 @@ class Process:
 def train(script, words):
     os.setsid()
     fit_on_few_states(setattr)
-    sys.argv = [f"{script}.py", *map(str, words)]
-    importlib.import_module(script).cli()
+    sys.argv = [f"{script}.py" if script in SCRIPTS else str(script), *map(str, words)]
+    if script in SCRIPTS:
+        importlib.import_module(script).cli()
+    runpy.run_path(str(script), run_name="__main__")
 
 
 class Forked(Process):
-    """A training script, in a session of its own. Its workers are new Pythons."""
+    """A training script, or a program by its path, in a session of its own. Its workers are new Pythons."""
 
     def __init__(self, script, *words, env=None):
         reading, writing = os.pipe()
-        super().__init__({1: writing, 2: writing}, os.environ | (env or {}), train, script, words)
+        super().__init__({1: writing, 2: writing}, os.environ | IMPORTS | (env or {}), train, script, words)
         os.close(writing)
         self.stdout = os.fdopen(reading)
 

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+IMPORTS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"}
 PB_SAC = ["pb_sac_continuous", "pb_sac_discrete"]
 OFF_POLICY = [*PB_SAC, "sac_baseline", "dqn_baseline"]
 SCRIPTS = [*OFF_POLICY, "ppo_baseline"]
@@ -26,6 +27,8 @@ SMALL = dict(
     log_frequency=20, checkpoint_frequency=100, update_frequency=2, train_frequency=2, num_steps=50, num_envs=2,
     num_minibatches=2, pb_update_freq=150, pb_trajectories=60, pb_horizon=8, pb_workers=0, cert_episodes=60,
 )  # fmt: skip
+# The default networks for Box actions take twice as long. A test that is about them gives a preset.
+PLAIN = dict(n_atoms=0, unit_norm=False, batch_norm=False, average_actor=False)
 
 
 def fit_on_few_states(patch):
@@ -41,7 +44,7 @@ def each(scripts):
 def settings(script, **changes):
     """SMALL on the script's toy environment, with changes; whatever the script has no flag for is left out."""
     known = {field.name for field in dataclasses.fields(importlib.import_module(script).Args)}
-    wanted = SMALL | {"env_id": f"toy_envs:{TOY[script]}-v0"} | changes
+    wanted = SMALL | ({} if "preset" in changes else PLAIN) | {"env_id": f"toy_envs:{TOY[script]}-v0"} | changes
     return {name: value for name, value in wanted.items() if name in known}
 
 
@@ -96,7 +99,7 @@ def parsed(script, words, monkeypatch):
 def start(script, *words, env=None, **options):
     """Start a script as a user does. `script` is a name at the project's root, or a path."""
     path = script if isinstance(script, Path) else ROOT / f"{script}.py"
-    env = os.environ | {"PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"} | (env or {})
+    env = os.environ | IMPORTS | (env or {})
     command = [sys.executable, str(path), *map(str, words)]
     return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
 

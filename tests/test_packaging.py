@@ -34,7 +34,13 @@ def test_a_script_copied_alone_trains_on_the_users_environment(script, tmp_path)
     source = (ROOT / "tests" / "toy_envs.py").read_text()
     (tmp_path / "my_env.py").write_text(f"{source}\ngym.register('Mine-v0', {TOY[script]}, max_episode_steps=9)\n")
     small = settings(script, env_id="my_env:Mine-v0", total_timesteps=160, pb_workers=1)
-    finish(start(tmp_path / f"{script}.py", *flags(**small, run_dir="typed"), env={"PYTHONPATH": ""}))
+    finish(
+        start(
+            tmp_path / f"{script}.py",
+            *flags(**small | ({"pb_workers": 0} if script == PB_SAC[1] else {}), run_dir="typed"),
+            env={"PYTHONPATH": ""},
+        )
+    )
     del small["env_id"]
     (tmp_path / "program.py").write_text(PROGRAM.format(script=script, toy=TOY[script], settings=small))
     finish(start(tmp_path / "program.py", env={"PYTHONPATH": ""}))
@@ -57,7 +63,7 @@ def test_inline_metadata_agrees_with_pyproject_and_covers_the_imports(path):
     imports += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     named = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in metadata["dependencies"]}
     named = {"sklearn" if name == "scikit_learn" else name for name in named}
-    allowed = set() if path.stem in SCRIPTS else {"certify", "pb_certify"}
+    allowed = set() if path.stem in SCRIPTS else {"certify", "pb_certify", "h5py", "pyreadstat"}  # two of an extra
     assert {name.partition(".")[0] for name in imports} - sys.stdlib_module_names <= named | allowed
 
 

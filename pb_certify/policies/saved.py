@@ -90,7 +90,7 @@ def build_policy(saved: dict[str, Any]) -> Any:
 def read_policy(source: str | Path) -> tuple[Any, dict[str, Any]]:
     """The policy in a run folder or a policy.pt, and the file's content with its `sha256`."""
     path = Path(source) / "policy.pt" if Path(source).is_dir() else Path(source)
-    saved = read_torch(path)
+    saved = read_torch(path, any_format=path.name == "checkpoint.pt")  # which is then said to hold no policy
     facts = {"weights", "probes", "env_id", "env_kwargs", "max_episode_steps", "wrappers", "from_env_fn"}
     if saved.get("kind") not in ("deterministic", "stochastic", "features") or not facts <= saved.keys():
         refuse(f"{path} holds no policy: name a run's folder or its policy.pt.")

@@ -13,7 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from pb_certify.certificate.doubts import Doubt, Question, as_plan_line, refuse_open
+from pb_certify.certificate.doubts import Doubt, Question, as_plan_line, doubts_from_run, refuse_open
 from pb_certify.errors import BadInput, refuse
 from pb_certify.files import file_sha256
 from pb_certify.policies.candidates import Candidate, find_policy
@@ -204,6 +204,8 @@ def try_player(
             doubts += doubts_from_training(saved, condition.facts, need.min)
             if trained_alike(saved, condition.facts):
                 check.inspect(saved["lowest_return"], f"a training episode of {candidate.name}")
+            folder = Path(candidate.name) if Path(candidate.name).is_dir() else Path(candidate.name).parent
+            doubts += [] if check.void else doubts_from_run(folder, condition.facts["env_id"], need.min, None)
     whose = f"baseline {baseline}" if baseline else f"policy {candidate.name}"
     condition.weigh(plan, [doubt for doubt in doubts if doubt != ONE_SCENARIO], whose)  # episodes may yet differ
 

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from forked import Forked
 from helpers import ROOT, finish, flags, read_json, snapshot, start
 
 from benchmark.launch import Job, parse
@@ -19,7 +20,7 @@ SLURM = ROOT / "benchmark" / "slurm.py"
 
 
 def launch(*words, code=0):
-    return finish(start(ROOT / "benchmark" / "launch.py", *SWEEP, "--jobs", "2", *TINY, *words), code)
+    return finish(Forked(ROOT / "benchmark" / "launch.py", *SWEEP, "--jobs", "2", *TINY, *words), code)
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def test_a_sweep_names_a_failed_run_skips_finished_ones_and_can_be_made_longer(t
     assert f"see my runs/{dqn.name}.log" in output and "1 of 2 runs are finished" in output
     assert "error: --end-e" in output
     assert read_json(pb_sac / "certificate.json")["verdict"] == "NOT SHOWN"  # a result, not a crash
-    finish(start(SLURM, *SWEEP, *TINY, "--jobs", "3", env=cluster))
+    finish(Forked(SLURM, *SWEEP, *TINY, "--jobs", "3", env=cluster))
     submitted = (tmp_path / "sbatch.called").read_text().splitlines()
     assert submitted[0] == "--array=1%3" and submitted[4:] == [str(SLURM), "task", *SWEEP, *TINY, "--jobs", "3"]
     before = snapshot(pb_sac)
@@ -114,7 +115,7 @@ OWN = ["--envs", "toy_envs:Pick-v0", "--seeds", "7", "--total-timesteps", "30", 
 def test_the_users_script_runs_beside_ours_and_an_edit_is_not_mixed_into_its_runs(tmp_path, mine, cluster, capsys):
     words = [*OWN, "dqn", "mine='my scripts/edited.py' --bonus 2"]
     assert [job.script for job in parse(words, "")[1]] == ["dqn_baseline", "my scripts/edited.py"]
-    finish(start(SLURM, "task", *words, env=cluster))
+    finish(Forked(SLURM, "task", *words, env=cluster))
     config = read_json(tmp_path / "runs" / "paper" / "toy_envs_Pick-v0__mine__7" / "config.json")
     assert (config["script"], config["bonus"], config["total_timesteps"]) == ("edited", 2, 30)
     assert [job.finished() for job in parse(words, "")[1]] == [False, True]

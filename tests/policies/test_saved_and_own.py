@@ -55,14 +55,14 @@ def edited(folder, **changes):
 def test_a_loaded_policy_acts_as_the_trained_one_and_is_certified(run, monkeypatch, script, env_id, kwargs):
     trained, module = [], importlib.import_module(script)
     save = module.Run.save_policy
-    monkeypatch.setattr(
-        module.Run, "save_policy", lambda self, env: (trained.append(self.agent.policy), save(self, env))
-    )
-    folder = train(script, Path("run"), env_id=env_id, env_kwargs=kwargs, total_timesteps=200, pb_update_freq=0)
+    monkeypatch.setattr(module.Run, "save_policy", lambda self: (trained.append(self.policy), save(self)))
+    small = dict(preset="auto", total_timesteps=200, pb_update_freq=0, eval_frequency=0)
+    folder = train(script, Path("run"), env_id=env_id, env_kwargs=kwargs, **small)
     policy, env = certify.load_policy(folder), gym.make(env_id, **kwargs)
     with torch.no_grad():
         for obs, info in (env.reset(seed=seed) for seed in range(40)):
-            assert np.array_equal(policy(obs, info), trained[0](obs, info)) and policy(obs, info) in env.action_space
+            action = policy(obs, info)
+            assert np.array_equal(action, module.act(trained[0], obs, info)) and action in env.action_space
     certificate = run("policy", folder, "--env-id", env_id, *FEW, "--reward-min", -1)
     assert certificate["floor"] < certificate["lower_bound"] < certificate["mean_return"]
     assert certificate["policy_sha256"] == hashlib.sha256((folder / "policy.pt").read_bytes()).hexdigest()

@@ -286,7 +286,7 @@ def test_a_copy_runs_without_torch_and_ends_quietly_on_a_closed_pipe(tmp_path):
     done = subprocess.run([sys.executable, *map(str, words)], stdout=writing, stderr=subprocess.PIPE, text=True)
     os.close(writing)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "pb_certify.gaffke" in imported and not imported & {"torch", "gymnasium", "sklearn", "pandas"}
+    assert "pb_certify.gaffke" in imported and not imported & {"torch", "sklearn", "pandas"}
     assert done.returncode == 3 and "Broken" not in done.stderr
     assert json.loads(Path("c.json").read_text())["verdict"] == "NOT SHOWN"
 

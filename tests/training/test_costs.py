@@ -19,8 +19,8 @@ from pb_certify import export, signoff
 from pb_certify.commands import verify
 
 THROTTLE = dict(env_id="cost_envs:Throttle-v0", gamma=0.5, policy_lr=0.01, q_lr=0.01, pb_update_freq=0)
-THROTTLE |= dict(total_timesteps=1_000, eval_frequency=50, eval_episodes=10)
-COINS = dict(env_id="cost_envs:Coins-v0", total_timesteps=110, pb_update_freq=0, cert_episodes=None, reward_min=0)
+THROTTLE |= dict(preset="auto", total_timesteps=1_000, eval_frequency=50, eval_episodes=10)
+COINS = dict(env_id="cost_envs:Draws-v0", total_timesteps=110, pb_update_freq=0, cert_episodes=None, reward_min=0)
 
 
 def coins(folder, code, win=0.5, harm=0.0, **changes):

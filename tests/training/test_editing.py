@@ -41,7 +41,8 @@ def manuals_edits():
 
 
 EDITS = manuals_edits()
-SHORT = dict(total_timesteps=300, pb_update_freq=0, cert_episodes=1, final_policy="last", buffer_size=200)
+SHORT = dict(pb_update_freq=0, cert_episodes=1, final_policy="last", buffer_size=100)
+SHORT |= dict(preset="auto", total_timesteps=200, learning_starts=60, checkpoint_frequency=120)
 
 
 def run(module, folder, **changes):
@@ -63,10 +64,10 @@ def test_each_of_the_manuals_edits_takes_effect_and_survives_a_resume(title, tas
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr(
-            mine.Run, "log_losses", lambda run, _, log=mine.Run.log_losses: log(run, _) or 1 / (run.progress.step - 280)
+            mine.Run, "log_losses", lambda run, _, log=mine.Run.log_losses: log(run, _) or 1 / (run.progress.step - 180)
         )
         run(mine, "stopped", **task)
-    assert 200 <= load(Path("stopped/checkpoint.pt"))["run"]["step"] < 280
+    assert 120 <= load(Path("stopped/checkpoint.pt"))["run"]["step"] < 180
     assert mine.main(mine.Args(resume="stopped")) == 0 and torch.equal(weights(Path("stopped")), weights(whole))
     assert [row | {"charts/SPS": 0} for row in rows(whole)] == [
         row | {"charts/SPS": 0} for row in rows(Path("stopped"))

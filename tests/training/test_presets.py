@@ -184,7 +184,7 @@ def test_the_categorical_loss_is_the_cross_entropy_to_the_smaller_targets_shifte
 
 @each(BOX)
 def test_hidden_units_keep_norm_1_and_the_saved_policy_is_the_actors_average(script, tmp_path):
-    folder = train(script, tmp_path, final_policy="last", pb_update_freq=0, policy_lr=0.01, q_lr=0.01)
+    folder = train(script, tmp_path, preset="auto", final_policy="last", pb_update_freq=0, policy_lr=0.01, q_lr=0.01)
     state, saved = load(folder / "checkpoint.pt")["parts"]["agent"]["state_dict"], load(folder / "policy.pt")["weights"]
     first = torch.cat([state["critics.1.w_obs"], state["critics.1.w_action"]])
     for units in first, state["critics.0.w2"], state["policy.net.1.weight"].T, state["policy.net.4.weight"].T:
@@ -223,5 +223,5 @@ def test_a_fast_run_learns_and_still_logs_every_cycle(script, tmp_path):
     ],
 )
 def test_an_ingredient_that_does_not_fit_is_refused(given, cause, tmp_path, capsys):
-    train("sac_baseline", tmp_path / "run", code=2, **given)
+    train("sac_baseline", tmp_path / "run", code=2, preset="auto", **given)
     assert cause in capsys.readouterr().err and not (tmp_path / "run").exists()

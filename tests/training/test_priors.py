@@ -13,9 +13,15 @@ from toy_envs import Pick, Reach
 import certify
 import pb_sac_continuous as pb
 
-IDLE = dict(total_timesteps=20, learning_starts=1_000, pb_update_freq=0)
+IDLE = dict(preset="auto", total_timesteps=20, learning_starts=1_000, pb_update_freq=0)
 QUICK = dict(
-    total_timesteps=600, gamma=0.5, policy_lr=0.01, q_lr=0.01, env_kwargs={"end_chance": 0}, pb_update_freq=300
+    preset="auto",
+    total_timesteps=600,
+    gamma=0.5,
+    policy_lr=0.01,
+    q_lr=0.01,
+    env_kwargs={"end_chance": 0},
+    pb_update_freq=300,
 )
 
 

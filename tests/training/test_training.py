@@ -86,7 +86,14 @@ def test_only_termination_stops_the_bootstrap(script, terminate, value, tmp_path
     """Episodes of two steps that pay 1 each, with gamma 1/2."""
     kwargs = dict(discrete=TOY[script] == "Pick", terminate=terminate)
     changes = FAST | dict(
-        tau=0.5, alpha=0.0, autotune=False, norm_reward=False, q_init=0.0, total_timesteps=1_000, anneal_lr=False
+        preset="auto",
+        tau=0.5,
+        alpha=0.0,
+        autotune=False,
+        norm_reward=False,
+        q_init=0.0,
+        total_timesteps=1_000,
+        anneal_lr=False,
     )
     train(script, tmp_path, env_id="toy_envs:Constant-v0", env_kwargs=kwargs, max_episode_steps=2, **changes)
     if script == "ppo_baseline":

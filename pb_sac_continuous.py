@@ -1669,6 +1669,7 @@ def work(parent: int, specs: Data, make_env: EnvFn, job: Callable, share: object
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         threading.Thread(target=end_with_parent, daemon=True).start()
     gym.registry.update(specs)
+    warnings.filterwarnings("ignore", ".*Overriding environment")  # as its module registers it again
     with watching_for_hangs([]), contextlib.closing(make_env()) as env:
         return job(env, share)
 

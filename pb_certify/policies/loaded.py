@@ -17,7 +17,8 @@ from typing import Any
 
 from pb_certify.files import file_sha256, package_versions
 
-SYSTEM = (sysconfig.get_path("stdlib"), Path(__file__).parents[1], "/proc", "/sys", "/usr/share", "/usr/lib")
+OURS = Path(os.path.abspath(__file__)).parents[1]  # a worker may have found us through ..
+SYSTEM = (sysconfig.get_path("stdlib"), OURS, "/proc", "/sys", "/usr/share", "/usr/lib")
 NOT_THE_USERS = re.compile(
     "|".join(f"^{re.escape(str(folder))}/" for folder in SYSTEM)
     + r"|[/.]((site|dist)-packages|__pycache__|(egg|dist)-info|(cache|config)/matplotlib)/|^/etc/os-release"

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import multiprocessing
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ class PlanEnv(gym.Env):
         scope = f"over a mixture of the conditions ({', '.join(self.envs)}), and for no single one"
         scope += f", with no cost for {left}" if left else ""
         self.metadata = {"render_modes": [], "scope": scope}  # which PB-SAC's certificates repeat
-        if left:
+        if left and not multiprocessing.parent_process():
             tell_once(f"note: only an at_most rate becomes a cost, so only the sign-off tests {left}.")
 
     def heed(self, doubts: Iterable[Doubt]) -> None:

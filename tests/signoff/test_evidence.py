@@ -324,3 +324,9 @@ def test_a_runs_export_is_its_policy_until_a_weight_changes(verified, script):
     weights.raw_data = bytes(len(weights.raw_data))
     onnx.save(model, "net.onnx")
     assert "is not the policy" in verified(folder, "--policy", "net.onnx", code=3)
+
+
+def test_our_own_modules_are_not_the_users_though_found_by_a_roundabout_path():
+    loaded = runpy.run_path(ROOT / "examples" / ".." / "pb_certify" / "policies" / "loaded.py")
+    assert loaded["NOT_THE_USERS"].search(str(ROOT / "pb_certify" / "bounds.py"))
+    assert not loaded["NOT_THE_USERS"].search(str(ROOT / "examples" / "tank.py"))

@@ -63,7 +63,7 @@ def test_help_is_in_groups_and_shows_the_defaults_of_the_default_command(script,
     assert "seed of every random stream" in text and "--typed" not in text
     shown = {
         name.replace("-", "_"): value
-        for name, value in re.findall(r"\n. --([\w-]+)(?:(?!\n. --).)*?\(default:[\s│]+([^ )]+)", text, re.DOTALL)
+        for name, value in re.findall(r"\n. --([\w-]+)(?:(?!\n. --).)*?\(default:[\s│]+([^\s)]+)", text, re.DOTALL)
         if name != "preset"
     }
     assert len(shown) > 25 and shown == {name: str(args[name]) for name in shown}

@@ -4,9 +4,9 @@ VENV ?= .venv
 .PHONY: demo install quick test lint
 
 demo: install
-	$(VENV)/bin/python pb_sac_continuous.py --env-id Pendulum-v1 --preset fast --reward-min -16.3 --threshold -250 \
-		--total-timesteps 11000 --learning-starts 500 --pb-update-freq 5000 \
-		--hidden-size 64 --batch-size 128 --update-frequency 4 --policy-lr 3e-3 --tau 0.05
+	$(VENV)/bin/python pb_sac_continuous.py --env-id Pendulum-v1 --reward-min -16.3 --threshold -250 \
+		--total-timesteps 6000 --pb-update-freq 5000 --cert-episodes 200 \
+		--hidden-size 64 --batch-size 128 --update-frequency 3 --n-step 3 --policy-lr 3e-3 --q-lr 3e-3 --tau 0.05
 
 install: $(VENV)/installed
 

@@ -197,7 +197,7 @@ def verify_signoff(folder: Path, args: VerifyArgs, found: Findings) -> None:
         found.skip("the episodes: the plan has assume_independent, so a seed need not give the same one again")
     else:
         rows = rows_by_condition(plan, table)
-        sys.path.insert(0, str(root / os.path.relpath(record["folder"], then)))
+        sys.path.insert(0, os.path.abspath(root / os.path.relpath(record["folder"], then)))
         with contextlib.chdir(root), contextlib.redirect_stdout(sys.stderr), watching_loads() as loaded:
             differences = [*differences_in_episodes(plan, rows, args.workers)]
         others = [name for name, sha256 in loaded.relative().items() if sha256 not in files.values()]

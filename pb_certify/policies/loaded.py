@@ -118,6 +118,7 @@ def start_auditing() -> None:
 
 def is_from_here(name: str, module: Any) -> bool:
     path = "" if name.endswith("main__") else str(getattr(module, "__dict__", {}).get("__file__"))
+    path = os.path.normpath(path)
     return path.startswith(os.path.join(os.getcwd(), "")) and path.endswith(".py") and not NOT_THE_USERS.search(path)
 
 

@@ -1482,8 +1482,9 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
     values: Data = dict(threads=min(max(allowed_cores() // 2, 1), 4), max_episode_steps=limit)
     for row in "all", kind, task:
         values |= DEFAULTS.get(row, {})
-    # A test's few episodes can't rank tables.
-    values["final_policy"] = args.final_policy or ("last" if kind == "table" or args.eval_frequency == 0 else "best")
+    # A test's few episodes can't rank tables, and tests need a copy of the environment to themselves.
+    untested = kind == "table" or args.eval_frequency == 0 or args.num_envs == 1
+    values["final_policy"] = args.final_policy or ("last" if untested else "best")
     seldom = max(10 * limit, 5_000, (args.total_timesteps or values["total_timesteps"]) // 10)
     return values | {"eval_frequency": seldom if values["final_policy"] == "best" else 0}
 

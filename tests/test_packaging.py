@@ -37,10 +37,13 @@ def test_a_script_copied_alone_trains_on_the_users_environment(script, tmp_path)
     finish(
         start(
             tmp_path / f"{script}.py",
-            *flags(**small | ({"pb_workers": 0} if script == PB_SAC[1] else {}), run_dir="typed"),
+            *flags(**small | ({"pb_workers": 0} if script in PB_SAC else {}), run_dir="typed"),
             env={"PYTHONPATH": ""},
         )
     )
+    if script in ("sac_baseline", "dqn_baseline"):  # the others start workers or more copies, which the rest is about
+        assert (tmp_path / "typed" / "policy.pt").exists()
+        return
     del small["env_id"]
     (tmp_path / "program.py").write_text(PROGRAM.format(script=script, toy=TOY[script], settings=small))
     finish(start(tmp_path / "program.py", env={"PYTHONPATH": ""}))

@@ -91,7 +91,7 @@ def test_without_injection_pb_sac_is_the_baseline_bit_for_bit(script, tmp_path):
 
 
 @pytest.mark.slow
-@each(PB_SAC)
+@each(PB_SAC[:1])  # both have the same Workers
 def test_the_number_of_workers_changes_nothing(script, tmp_path):
     folders = [train(script, tmp_path / str(workers), pb_workers=workers) for workers in (0, 1, 2)]
     for name in "policy.pt", "posterior.pt":

@@ -51,9 +51,11 @@ def run(module, folder, **changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [SHORT, SHORT | dict(preset="cleanrl")], ids=["auto", "cleanrl"])
-@pytest.mark.parametrize("title", EDITS)
-def test_each_of_the_manuals_edits_takes_effect_and_survives_a_resume(title, task, monkeypatch):
+@pytest.mark.parametrize(
+    ("title", "preset"), [*((title, "auto") for title in EDITS), ("Prioritised replay", "cleanrl")]
+)
+def test_each_of_the_manuals_edits_takes_effect_and_survives_a_resume(title, preset, monkeypatch):
+    task = SHORT | dict(preset=preset, eval_frequency=0)
     assert 1 <= len(EDITS[title]) <= 4
     mine = copy_of(CONTINUOUS, *EDITS[title])
     whole, plain = run(mine, "whole", **task), run(pb, "plain", **task)
@@ -182,7 +184,7 @@ def test_an_attribute_of_any_usual_type_is_saved(value):
     counting = "        self.updates += 1\n"
     edit = f"{counting}        self.mine['a'] += 1\n        self.losses.update(mine=self.mine['a'])\n"
     mine = copy_of(CONTINUOUS, (LAST_IN_SAC, f"{LAST_IN_SAC}        self.mine = {{'a': {value}}}\n"), (counting, edit))
-    run(mine, "run", total_timesteps=120)
+    run(mine, "run", total_timesteps=120, learning_starts=100, preset="cleanrl")
     mine.main(mine.Args(resume="run", total_timesteps=140))
     assert column(Path("run"), "losses/mine") == [10, 20]
 

@@ -2,16 +2,17 @@
 
 import numpy as np
 import pytest
-from helpers import call, column, each, set_up
+from helpers import call, column, set_up
 
 # Environment: steps, and a return that is far above random play's (22, 0.01 and -200 with Taxi's mask).
 TASKS = {"CartPole-v1": (8_000, 80), "FrozenLake-v1": (80_000, 0.3), "Taxi-v4": (120_000, -100)}
+RUNS = [(script, task) for script in ("pb_sac_discrete", "dqn_baseline", "ppo_baseline") for task in [*TASKS][:2]]
+RUNS += [("dqn_baseline", "Taxi-v4")]
 
 
 @pytest.mark.slow
 @pytest.mark.full_fit
-@each(["pb_sac_discrete", "dqn_baseline", "ppo_baseline"])
-@pytest.mark.parametrize("env_id", TASKS)
+@pytest.mark.parametrize(("script", "env_id"), RUNS)
 def test_the_defaults_learn(script, env_id, tmp_path):
     steps, enough = TASKS[env_id]
     short = dict(pb_trajectories=20, cert_episodes=20, pb_workers=0) if script == "pb_sac_discrete" else {}

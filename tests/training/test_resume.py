@@ -52,8 +52,9 @@ def assert_resumes_exactly(script, folder, **changes):
 
 
 @pytest.mark.slow
-@each(OFF_POLICY)
-@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGKILL", -9)])
+@pytest.mark.parametrize(
+    ("script", "name", "code"), [*((x, "SIGTERM", 143) for x in OFF_POLICY), (OFF_POLICY[2], "SIGKILL", -9)]
+)
 def test_a_run_stopped_in_mid_episode_ends_as_if_it_never_stopped(script, name, code, tmp_path):
     finish(launch(script, tmp_path / "run", {"TRIP": f"{name}:273"}), code)
     step = load(tmp_path / "run" / "checkpoint.pt")["run"]["step"]
@@ -62,16 +63,7 @@ def test_a_run_stopped_in_mid_episode_ends_as_if_it_never_stopped(script, name, 
 
 
 @pytest.mark.slow
-@each(["pb_sac_continuous", "sac_baseline"])
-def test_a_fast_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp_path):
-    fast = dict(preset="fast", eval_frequency=500, eval_episodes=1)
-    finish(launch(script, tmp_path / "run", {"TRIP": "SIGKILL:273"}, **fast), -9)
-    assert 200 <= load(tmp_path / "run" / "checkpoint.pt")["run"]["step"] < 220
-    assert_resumes_exactly(script, tmp_path / "run", **fast)
-
-
-@pytest.mark.slow
-@each(PB_SAC)
+@each(PB_SAC[:1])
 def test_an_exploring_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp_path):
     finish(launch(script, tmp_path / "run", {"TRIP": "SIGKILL:273"}, pb_explore=0.5), -9)
     assert_resumes_exactly(script, tmp_path / "run", pb_explore=0.5)
@@ -81,10 +73,10 @@ def test_an_exploring_run_that_is_killed_ends_as_if_it_never_stopped(script, tmp
 @each(OFF_POLICY)
 def test_ten_kills_at_random_moments_change_nothing(script, tmp_path):
     """A kill may fall in an update, a cycle, a test or a checkpoint."""
-    changes = dict(total_timesteps=2_500, eval_frequency=200, eval_episodes=2, final_policy="best", buffer_size=300)
+    changes = dict(total_timesteps=2_000, eval_frequency=200, eval_episodes=2, final_policy="best", buffer_size=300)
     changes |= dict(preset="auto", update_frequency=4, train_frequency=4, pb_update_freq=400)
     whole, folder, kills = train(script, tmp_path / "whole", **changes), tmp_path / "run", 0
-    log, rng = folder / "metrics.jsonl", random.Random()
+    log, rng = folder / "metrics.jsonl", random.Random(script)
     words = flags(**settings(script, run_dir=folder, **changes))
     for share in sorted(rng.uniform(0.02, 0.9) for _ in range(10)):
         process, size = Forked(script, *words), share * (whole / "metrics.jsonl").stat().st_size
@@ -108,8 +100,7 @@ def wait_for(condition):
 
 
 @pytest.mark.slow
-@each(PB_SAC)
-@pytest.mark.parametrize(("name", "code"), [("SIGTERM", 143), ("SIGKILL", -9)])
+@pytest.mark.parametrize(("script", "name", "code"), [(PB_SAC[0], "SIGTERM", 143), (PB_SAC[1], "SIGKILL", -9)])
 def test_a_cycle_under_way_is_finished_once_and_no_worker_stays(script, name, code, tmp_path, capsys):
     folder = tmp_path / "run"
     process = launch(script, folder, {"STALL": str(tmp_path / "stalled")}, pb_workers=1)

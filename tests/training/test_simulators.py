@@ -12,6 +12,7 @@ from certify_helpers import (
     certified,
     run_fixture,  # noqa: F401
 )
+from forked import Forked
 from helpers import (
     PB_SAC,
     ROOT,
@@ -150,5 +151,7 @@ def test_a_hang_is_named_and_one_signal_ends_the_run(tmp_path):
 
 @pytest.mark.slow
 def test_mujoco_leaves_no_log_in_the_users_folder():
-    finish(start("sac_baseline", "--total-timesteps", 2, "--buffer-size", 300, "--run-dir", "run"))
+    finish(
+        Forked("sac_baseline", "--total-timesteps", 2, "--buffer-size", 300, "--eval-episodes", 1, "--run-dir", "run")
+    )
     assert os.listdir() == ["run"] and read_json(Path("run/config.json"))["env_id"] == "HalfCheetah-v5"

@@ -69,7 +69,7 @@ def test_a_scale_of_millions_is_learned(script, env, pay):
     assert max(column(folder, "charts/episodic_return")) > 2 * pay  # logs stay raw
 
 
-@each(OFF_POLICY)
+@each(OFF_POLICY[1:])  # Box actions have both normalisations by default
 def test_ordinary_scales_are_left_alone(script):
     folder = trained(script, "Side", env_kwargs={"pay": 1_000})
     assert "Normalize" not in load(folder / "policy.pt")["layers"]

@@ -10,7 +10,7 @@ from unittest import mock
 import imageio.v3 as imageio
 import pytest
 import torch
-from helpers import PB_SAC, SCRIPTS, call, each, finish, flags, load, read_json, rows, settings, start, train, weights
+from helpers import PB_SAC, call, each, finish, flags, load, read_json, rows, settings, start, train, weights
 from wandb.proto.wandb_internal_pb2 import Record
 
 
@@ -43,7 +43,7 @@ def tracked(script, folder, *words):
 
 
 @pytest.mark.slow
-@each(SCRIPTS)
+@each(["pb_sac_continuous", "ppo_baseline"])  # all five have the same Tracker
 def test_wandb_gets_the_config_every_row_and_the_policy(script, tmp_path):
     records = tracked(script, tmp_path, *flags(**settings(script, run_dir="run", seed=5, pb_workers=1)))
     config = as_dict(item for record in records("config") for item in record.update)

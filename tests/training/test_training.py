@@ -211,7 +211,9 @@ def test_the_time_left_counts_pauses_once_and_the_warm_up_not_at_all(tmp_path, m
             return super().step(action)
 
     monkeypatch.setattr("time.time", lambda: clock[0])
-    train("sac_baseline", tmp_path, Timed, norm_obs=False)  # no trial, whose steps would move the clock
+    train(
+        "sac_baseline", tmp_path, Timed, norm_obs=False, eval_frequency=0
+    )  # no trial or test, whose steps would move the clock
     left = dict(re.findall(r"step (\d+), .* ([\d:]+) left", capsys.readouterr().out))
     assert (left["200"], left["220"]) == ("06:40", "11:57")  # 200 steps at 200 s in 100, and 180 at 478.5 s in 120
 

@@ -210,8 +210,8 @@ RETURNS = {
 }
 
 
-@each(PB_SAC)
-@pytest.mark.parametrize("returns", RETURNS)
+@pytest.mark.slow
+@pytest.mark.parametrize(("script", "returns"), [*zip(PB_SAC * 2, RETURNS, strict=True)])
 @pytest.mark.parametrize(
     "terms",
     [{}, dict(return_min=0, threshold=0.45), dict(reward_min=-5, threshold=-6), dict(clip_below=0.1, threshold=0.6)],
@@ -222,8 +222,9 @@ def test_the_scripts_and_the_package_give_the_same_episodes_the_same_bound_and_v
     world = paying({seed_for(1, *key, i): value for key in keys for i, value in enumerate(RETURNS[returns])})
     gym.registry.pop("Same-v0", None)
     gym.register("Same-v0", lambda: world(script), max_episode_steps=3)
-    small = dict(env_id="Same-v0", run_dir="run", total_timesteps=3, cert_episodes=200)
+    small = dict(env_id="Same-v0", run_dir="run", total_timesteps=3, cert_episodes=200, eval_frequency=0)
     code, ours = call(script, **settings(script, **small, **terms)), read_json(Path("run/certificate.json"))
+    Path("run/certificate.json").unlink()  # or a floor that it found false would be refused before any episode
     assert certify.main(certify.Args("policy", "run", episodes=200, workers=0, seed=1, out="it.json", **terms)) == code
     theirs = read_json(Path("it.json"))
     for name in "lower_bound", "verdict", "floor", "floor_source", "mean_return", "quantile":

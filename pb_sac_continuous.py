@@ -942,8 +942,8 @@ def projected(values: Tensor, chances: Tensor) -> Tensor:
 
 def weights_by_unit(agent: SAC) -> list[list[Tensor]]:
     """For each hidden layer of the shipped networks, views of its weights as (inputs, units)."""
-    pairs = itertools.pairwise(agent.policy.net.children())
-    units = [[layer.weight.data.T] for layer, norm in pairs if (type(layer), type(norm)) == (nn.Linear, nn.RMSNorm)]
+    normed = [layer for layer, norm in itertools.pairwise(agent.policy.net.children()) if isinstance(norm, nn.RMSNorm)]
+    units = [[layer.weight.data.T] for layer in normed if isinstance(layer, nn.Linear)]
     critics = [critic for critic in agent.critics if isinstance(critic, Critic)]
     return units + [[each.w_obs.data, each.w_action.data] for each in critics] + [[each.w2.data] for each in critics]
 

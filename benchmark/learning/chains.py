@@ -28,11 +28,13 @@ SMALL: dict[str, Any] = dict(
 )  # fmt: skip
 VARIANTS = ["nothing", "weights", "posterior", "reversed"]
 
-gym.register(
-    "Hanging-v0",
-    lambda g: gym.wrappers.TransformReward(gym.make("Pendulum-v1", g=g).unwrapped, lambda reward: -16.3 - reward),
-    max_episode_steps=200,
-)
+
+def hanging(**options: Any) -> gym.Env:
+    pendulum = gym.make("Pendulum-v1", **options).unwrapped
+    return gym.wrappers.TransformReward(pendulum, lambda reward: -16.3 - float(reward))
+
+
+gym.register("Hanging-v0", hanging, max_episode_steps=200)
 
 
 def trained(folder: Path, **settings: Any) -> Path:
@@ -53,8 +55,8 @@ def chain(variant: str, seed: int, out: Path) -> dict[int, float]:
     (first, *others), steps = THRESHOLDS, {}
     earlier = task("nothing", first)
     if variant == "reversed":
-        hanging = dict(env_id="Hanging-v0", env_kwargs={"g": first}, total_timesteps=2_000, cert_episodes=1)
-        earlier, others = trained(out / f"hanging-{seed}", seed=seed, **hanging), others[:1]
+        opposite = dict(env_id="Hanging-v0", env_kwargs={"g": first}, total_timesteps=2_000, cert_episodes=1)
+        earlier, others = trained(out / f"hanging-{seed}", seed=seed, **opposite), others[:1]
     for g in others:
         if variant == "weights":
             (alone := earlier / "policy-alone").mkdir(exist_ok=True)

@@ -51,7 +51,8 @@ def passes(settings: dict[str, Any], seed: int) -> bool:
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         settings = SMALL | settings | dict(seed=seed, one_scenario=True)  # the trials may all pay alike
         if "max_violation_rate" not in settings:
-            assert pb.main(pb.Args(**settings | dict(env_kwargs=dict(win=0.9, harm=0), run_dir=f"{folder}/prior"))) == 0
+            easy: dict[str, Any] = dict(env_kwargs=dict(win=0.9, harm=0), run_dir=f"{folder}/prior")
+            assert pb.main(pb.Args(**settings | easy)) == 0
             settings["prior"] = f"{folder}/prior"
         code = pb.main(pb.Args(run_dir=f"{folder}/run", **settings))
         return code == 0 or pb.main(pb.Args(resume=f"{folder}/run", total_timesteps=3)) == 0

@@ -104,7 +104,7 @@ def converted(old: dict[str, Any], folder: Path) -> dict[str, Any]:
         raise ValueError(f"it has the part {min(unknown)!r}, which the released scripts don't")
     args = BEHAVED_BY[script] | old["args"]
     args.pop("onednn", None)  # it only chose a library of matrix products
-    parts = {
+    parts: dict[str, Any] = {
         "agent": AGENTS.get(script, sac_state)(stored, args, old["run"]) | {"losses": stored["losses"], "modules": {}}
     }
     if script != "ppo_baseline":

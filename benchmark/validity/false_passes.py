@@ -32,8 +32,8 @@ CASES: dict[str, dict[str, Any]] = {
 class TwoCoins(gym.Env):
     observation_space = action_space = gym.spaces.Discrete(2)
 
-    def __init__(self, win: float, harm: float) -> None:
-        self.chances = win, harm
+    def __init__(self, **chances: float) -> None:
+        self.chances = chances["win"], chances["harm"]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[int, dict[str, Any]]:
         super().reset(seed=seed)

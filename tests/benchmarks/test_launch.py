@@ -67,6 +67,7 @@ def test_a_large_node_gets_no_more_workers_than_the_scripts_would_take():
     assert Job("pb_sac_continuous", [], Path("run")).command(128)[-2:] == ["--pb-workers", "8"]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("ending", ["out of time", "to every process", "to the batch process"])
 def test_a_slurm_task_checkpoints_when_signalled_and_asks_to_requeue_only_when_out_of_time(
@@ -88,6 +89,7 @@ def test_a_slurm_task_checkpoints_when_signalled_and_asks_to_requeue_only_when_o
     assert asked == ([["requeue", "42_1"]] if out_of_time else [])
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_under_nohup_a_suite_outlives_its_terminal(folders):
     words = [*SWEEP[:-2], "dqn", "--total-timesteps", 3_000]

@@ -57,6 +57,7 @@ def test_no_counted_episode_is_one_that_the_priors_run_played_with_the_same_seed
     assert len(set(seeds) - earlier) == 20 + 60
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @each(PB_SAC)
 def test_a_prior_from_the_reversed_reward_is_unlearned(script, tmp_path):

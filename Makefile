@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo install quick test lint
+.PHONY: demo install quick test long lint
 
 demo: install
 	$(VENV)/bin/python pb_sac_continuous.py --env-id Pendulum-v1 --reward-min -16.3 --threshold -250 \
@@ -19,7 +19,10 @@ quick: install
 	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not slow"
 
 test: install
-	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m "not long"
+
+long: install
+	$(VENV)/bin/python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m long
 
 lint: install
 	$(VENV)/bin/ruff check .

@@ -18,8 +18,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def sooner(request, monkeypatch):
-    """A process that a test starts with `start` does not have this."""
+    """A process that a test starts with `start` has neither of these."""
     from helpers import fit_on_few_states  # after the variables above are set
 
     if not request.node.get_closest_marker("full_fit"):
         fit_on_few_states(monkeypatch.setattr)
+    if request.path.name != "test_editing.py":  # a slow check of each file, which only an edited script can fail
+        monkeypatch.setattr("torch.serialization.get_unsafe_globals_in_checkpoint", lambda file: [])

@@ -136,7 +136,7 @@ def test_an_edit_to_our_own_script_is_announced_and_its_runs_stay_apart(tmp_path
     def run(*more):
         for job in parse([*OWN, "dqn", "--log-frequency", "10", *more], "")[1]:
             process = Forked(*job.command(1)[1:])
-            job.folder.parent.mkdir(exist_ok=True)
+            job.folder.parent.mkdir(parents=True, exist_ok=True)
             job.beside(".log").write_text(process.communicate(60)[0])
             job.record(process.returncode, stopped=False)
         return "".join(capsys.readouterr())

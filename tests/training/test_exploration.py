@@ -60,6 +60,7 @@ def test_a_sparse_task_is_solved_with_exploration_and_not_without(tmp_path):
     assert [round(read_json(run / "certificate.json")["mean_return"]) for run in runs] == [1, 0]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["correlated_noise", "fitted_draws", "best_of_8"])
 def test_the_benchmarks_rivals_each_train_in_their_own_way(variant, tmp_path, monkeypatch):

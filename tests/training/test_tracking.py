@@ -104,6 +104,7 @@ def test_a_later_failure_of_wandb_does_not_stop_training(tmp_path, monkeypatch, 
     assert capsys.readouterr().err.count("tracking has stopped") == 1 and (tmp_path / "certificate.json").exists()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "env_id"), [("pb_sac_continuous", "InvertedPendulum-v5"), ("ppo_baseline", "CartPole-v1")]

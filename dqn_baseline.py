@@ -133,7 +133,7 @@ class Args:
     wandb_entity: str | None = None
     """W&B user or team"""
     capture_video: bool = False
-    """record some training episodes in the run folder"""
+    """record some training episodes, and one of the saved policy"""
     log_frequency: int = AUTO
     """steps between rows of metrics"""
     checkpoint_frequency: int = AUTO
@@ -183,7 +183,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         args, env, _ = set_up(args, env_fn, cleanup)
         agent, buffer = DQN(args, env), ReplayBuffer(args, env)
         run = Run(args, env, cleanup, agent, buffer)
-        policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
+        policy, progress, training_env = agent.policy, run.progress, run.training_env
 
         while True:
             # All but learning happens here, between episodes, from where a run can be resumed exactly.
@@ -565,10 +565,13 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
 
 
 def finite(value: Value, name: str = "reward") -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
-            return number
-    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    try:
+        number = float(value.item() if type(value) is np.ndarray else value)  # a masked one gives NaN
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    return number
 
 
 class Reader:
@@ -716,10 +719,15 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
 def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.Env:
     if not run.args.capture_video:
         return env
-    recorder: gym.Env = gym.wrappers.RecordVideo(
-        env, str(run.dir / "videos"), name_prefix=f"from-step-{run.first_step}"
-    )
-    return cleanup.enter_context(recorder)
+    folder, prefix = str(run.dir / "videos"), f"from-step-{run.first_step}"
+    return cleanup.enter_context(gym.wrappers.RecordVideo(env, folder, name_prefix=prefix))
+
+
+def film_saved_policy(run: "Run") -> None:
+    if isinstance(recorder := run.training_env, gym.wrappers.RecordVideo) and run.args.capture_video:
+        recorder.name_prefix, recorder.episode_id = f"policy-{run.progress.step}", -1  # episode 0 is always recorded
+        play(recorder, read_policy(run.dir / "policy.pt"), (run.args.seed, "video", 0), run.args.max_episode_steps)
+        recorder.stop_recording()
 
 
 # ------------------------------------------------------------------------------ the run: counters, rows and checkpoints
@@ -796,6 +804,7 @@ class Run:
         keep_source(self.dir / "script.py", self.progress.step, will_train=not self.finished())
         write_json(self.dir / "config.json", settings_of(args) | provenance())
         say(f"{SCRIPT} on {args.env_id}, from step {self.progress.step:,}, in {self.dir}")
+        self.training_env = with_video(env, self, cleanup)
         self.meter = Speedometer(self.progress, self.share_done(), cleanup)
         torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
 
@@ -948,6 +957,7 @@ def hand_over(run: Run) -> int:
     run.checkpoint()
     run.save_policy()
     run.seal()
+    film_saved_policy(run)
     run.tracker.publish(["policy.pt"], {})
     say(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` can test it for a certificate.")
     return 0
@@ -1337,6 +1347,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes threads cuda device track wandb_project_name wandb_entity".split()
+FREE += ["capture_video"]
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:

@@ -113,12 +113,12 @@ class Args:
     """discount factor"""
     buffer_size: int = 1_000_000
     """observations that the replay buffer holds"""
-    batch_size: int = 256
+    batch_size: int = AUTO
     """transitions in one update"""
     learning_starts: int = AUTO
     """steps of random actions before the first update"""
     tau: float = AUTO
-    """how far the target critics move towards the critics in one update"""
+    """how far the target critics move towards the critics in one update; at 1 the critics are their own targets"""
     target_network_frequency: int = 1
     """steps between updates of the target critics"""
     policy_lr: float = AUTO
@@ -222,7 +222,7 @@ class Args:
     wandb_entity: str | None = None
     """W&B user or team"""
     capture_video: bool = False
-    """record some training episodes in the run folder"""
+    """record some training episodes, and one of the saved policy"""
     log_frequency: int = 100
     """steps between rows of metrics"""
     checkpoint_frequency: int = 20_000
@@ -260,11 +260,11 @@ GROUPS = dict(
     exp_name="logging", threads="hardware",
 )  # fmt: skip
 
-# A preset's row overrides "all". `defaults_for` adds what follows the run's length and the time limit.
+# A preset's row overrides "all". `defaults_for` adds what follows the run's length, the time limit and the sizes.
 DEFAULTS: dict[str, Data] = {
     "all": dict(
-        total_timesteps=1_000_000, learning_starts=5_000, hidden_size=256, tau=0.005, policy_lr=3e-4, n_step=1,
-        update_frequency=1, alpha=0.2, target_entropy_scale=1.0, n_atoms=0, unit_norm=False, batch_norm=False,
+        total_timesteps=1_000_000, learning_starts=5_000, hidden_size=256, batch_size=256, tau=0.005, policy_lr=3e-4,
+        n_step=1, update_frequency=1, alpha=0.2, target_entropy_scale=1.0, n_atoms=0, unit_norm=False, batch_norm=False,
         average_actor=False, norm_rewards=False, shrink_rewards=True, final_policy="last", pb_trajectories=100,
         pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
     ),
@@ -292,9 +292,10 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         tester = Tester(args, env, make_env, agent.policy, cleanup)
         pac_bayes, certifier = PacBayes(args, agent.policy), Certifier(args, tester)
         if args.prior and not args.resume:
-            take_prior(Path(args.prior), agent, pac_bayes)
+            take_prior(Path(args.prior), agent, pac_bayes, tester)
         run = Run(args, env, cleanup, agent, buffer, pac_bayes=pac_bayes, certifier=certifier, seen=tester.seen)
-        policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
+        policy, progress, training_env = agent.policy, run.progress, run.training_env
+        random_steps = 0 if pac_bayes.from_prior else args.learning_starts
 
         while True:
             # All but learning happens here, between episodes, from where a run can be resumed exactly.
@@ -321,7 +322,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
             explorer = Explorer(policy, pac_bayes.std, buffer, rng) if explores(args, progress.episodes) else policy
             episode, done = Tally(), False
             while not done and progress.step < args.total_timesteps:
-                action = explorer.explore(obs, rng, uniform=progress.step < args.learning_starts)
+                action = explorer.explore(obs, rng, uniform=progress.step < random_steps)
                 progress.step += 1
                 next_obs, reward, terminated, truncated, info = training_env.step(policy.to_env(action))
                 obs, reward = policy.observe(next_obs, info), episode.add(reward, info)
@@ -332,6 +333,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
                         agent.update(buffer, rng, progress)
+                        pac_bayes.hold_near_prior(agent)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
             tester.seen.note_training(episode.rewards)
@@ -349,7 +351,8 @@ class SAC(nn.Module):
         super().__init__()
         self.args, self.policy = args, make_policy(args, env)
         self.critics = ContinuousCritics(args, env)
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train()
+        lagging = args.tau < 1 or args.target_network_frequency > 1
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train() if lagging else self.critics
         self.log_alpha = nn.Parameter(torch.tensor(args.alpha).log(), requires_grad=args.autotune)
         self.to(args.device)
         statistics = {id(buffer): buffer for buffer in self.policy.buffers()}  # which the average shares
@@ -419,14 +422,11 @@ class SAC(nn.Module):
             for weight in learned:
                 weight.requires_grad_(True)
             to_unit_norm(self._units)
-            if self.average:  # over the last twentieth of the updates, and at most a thousand
-                move_towards(
-                    self.average,
-                    self.policy,
-                    args.policy_frequency / min(self.updates / 20 + args.policy_frequency, 1_000),
-                )
+            if self.average:
+                window = min(self.updates / 20 + args.policy_frequency, 1_000)  # the last twentieth of the updates
+                move_towards(self.average, self.policy, args.policy_frequency / window)
 
-        if progress.step % args.target_network_frequency < args.update_frequency:
+        if self.targets is not self.critics and progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
 
     def weigh_costs(self, buffer: "ReplayBuffer", too_many: bool) -> None:
@@ -572,10 +572,12 @@ class GaussianActor(ContinuousPolicy):
         critics.train()  # only here: elsewhere a BatchNorm has its running statistics, and dropout is off
         if critics.batch_norm:  # in one batch, or the statistics would fit only one of the two (Bhatt et al., 2024)
             both = torch.cat([obs, next_obs]), torch.cat([batch.action, next_action])
-            q, next_q = critics(*both)[:, :size], targets(*both)[:, size:]
+            q, next_q = critics(*both).split(size, dim=1)
+            next_q = next_q if targets is critics else targets(*both)[:, size:]
         else:
             q, next_q = critics(obs, batch.action), targets(next_obs, next_action)
         critics.eval()
+        next_q = next_q.detach()
         return q, next_q[expected(next_q).min(0).indices, torch.arange(size)], next_log_prob
 
     def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor) -> Tensor:
@@ -644,9 +646,16 @@ class PacBayes:
     """What PB-SAC adds to SAC: a diagonal Gaussian over the actor's weights, and the cycle that renews it."""
 
     def __init__(self, args: Args, policy: Policy) -> None:
-        self.args, self.cycles = args, 0
+        self.args, self.cycles, self.from_prior = args, 0, False
         self.mean = parameters_to_vector(policy.parameters()).detach()
         self.std = torch.full_like(self.mean, args.pb_init_std)
+
+    def hold_near_prior(self, agent: SAC) -> None:
+        """A step down the KL from an earlier task's posterior, which fades out while the critics learn the new task."""
+        if self.from_prior and (rate := 0.025 * (1 - agent.updates / 1_500)) > 0:
+            theta, precision = parameters_to_vector(agent.policy.parameters()).detach(), self.std**-2
+            theta.lerp_(self.mean, (rate * precision / precision.mean()).clamp(max=1))
+            agent.policy.load_state_dict(as_weights(theta, agent.policy), strict=False)
 
     def cycle(self, agent: SAC, certifier: "Certifier", run: "Run") -> None:
         """Algorithm 1, lines 13 to 23. It changes nothing until its episodes are in, so a signal may end it early."""
@@ -799,12 +808,16 @@ class ReplayBuffer:
 # -------------------------------------------------------------- starting from a prior, and exploring with the posterior
 
 
-def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
+def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes, tester: "Tester") -> None:
     """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
-    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
+    earlier, args = read_policy(folder / "policy.pt"), agent.args
+    gains = tester.trial_returns(earlier) - tester.trial_returns(agent.policy)
+    if gains.mean() < -2 * gains.std() / math.sqrt(len(gains)):  # to unlearn it would take longer than to start anew
+        return say(f"the policy of {folder} does worse here than an untrained one, so this run takes nothing from it")
+    weights, taken = earlier.state_dict(), ["policy"]
     for actor in filter(None, [agent.policy, agent.average]):
         actor.load_state_dict(weights)
-    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
+    pac_bayes.mean, pac_bayes.from_prior = parameters_to_vector(agent.policy.parameters()).detach(), True
     if (folder / "posterior.pt").exists():
         pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
         taken.append("posterior")
@@ -816,8 +829,13 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
         for weights in (state["state_dict"], agent.state_dict())
     )
     fit = critics.keys() == ours.keys() and all(critics[name].shape == ours[name].shape for name in ours)
-    if fit and all(saved["args"].get(name) == getattr(agent.args, name) for name in alike):
+    if fit and all(saved["args"].get(name) == getattr(args, name) for name in alike):
         agent.load_state_dict(critics, strict=False)
+        for name in "actor_optimizer", "critic_optimizer":  # without its moments, Adam's first steps are far too long
+            optimizer = getattr(agent, name)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]["state"]})
+        if args.autotune and saved["args"]["autotune"]:
+            agent.log_alpha.data.copy_(state["state_dict"]["log_alpha"])
         restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
         taken.append("critics")
     say(f"from {folder}, this run takes the {', '.join(taken)}")
@@ -1323,6 +1341,7 @@ def final_metrics(c: Certificate) -> Data:
 def report(c: Certificate, run: "Run") -> int:
     """Upload and print the final certificate, and return the exit code that it earns."""
     run.seal()
+    film_saved_policy(run)
     run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", dict(c)) | final_metrics(c))
     for warning in c.get("warnings", []):
         warn(warning)
@@ -1591,6 +1610,11 @@ class Tester:
             return test(math.ceil(3 / rate))  # fewer can't tell a rare violation from none
         return returns, violating
 
+    def trial_returns(self, policy: Policy) -> np.ndarray:
+        limit = self.args.max_episode_steps
+        episodes = self.noted(play_episodes(self.env, range(20), policy, (self.args.seed, "trial"), limit), limit)
+        return discounted_returns(episodes.rewards, episodes.lengths, 1.0)
+
     def visit_states(self, policy: Policy, k: int, horizon: int, count: int = 2_000) -> tuple[Tensor, ...]:
         """States from fresh episodes of the actor, and the row at which each episode starts."""
         policy, observations, first = frozen(policy), list[Value](), list[int]()
@@ -1707,10 +1731,13 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
 
 
 def finite(value: Value, name: str = "reward") -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
-            return number
-    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    try:
+        number = float(value.item() if type(value) is np.ndarray else value)  # a masked one gives NaN
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    return number
 
 
 class FiveValues(gym.Wrapper):
@@ -1809,10 +1836,15 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
 def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.Env:
     if not run.args.capture_video:
         return env
-    recorder: gym.Env = gym.wrappers.RecordVideo(
-        env, str(run.dir / "videos"), name_prefix=f"from-step-{run.first_step}"
-    )
-    return cleanup.enter_context(recorder)
+    folder, prefix = str(run.dir / "videos"), f"from-step-{run.first_step}"
+    return cleanup.enter_context(gym.wrappers.RecordVideo(env, folder, name_prefix=prefix))
+
+
+def film_saved_policy(run: "Run") -> None:
+    if isinstance(recorder := run.training_env, gym.wrappers.RecordVideo) and run.args.capture_video:
+        recorder.name_prefix, recorder.episode_id = f"policy-{run.progress.step}", -1  # episode 0 is always recorded
+        play(recorder, read_policy(run.dir / "policy.pt"), (run.args.seed, "video", 0), run.args.max_episode_steps)
+        recorder.stop_recording()
 
 
 # ------------------------------------------------------------------------------ the run: counters, rows and checkpoints
@@ -1893,6 +1925,7 @@ class Run:
         preset = f" with --preset {args.preset}" if args.preset != "auto" else ""
         say(f"{SCRIPT} on {args.env_id}{preset}, from step {self.progress.step:,}, in {self.dir}")
         say(overheads(args))
+        self.training_env = with_video(env, self, cleanup)
         self.meter = Speedometer(self.progress, self.share_done(), cleanup)
         torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
 
@@ -2425,6 +2458,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
+FREE += ["capture_video"]
 FREE += ["assume_independent", "one_scenario", "allow_truncation", "allow_changed_rewards", "allow_unknown_arguments"]
 
 
@@ -2509,7 +2543,7 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def defaults_for(args: Args, limit: int) -> Data:
+def defaults_for(args: Args, limit: int, features: int) -> Data:
     """What the settings that were left open get, where episodes have up to `limit` steps."""
     cores, preset = allowed_cores(), args.preset.replace("auto", "fast")
     values: Data = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
@@ -2518,6 +2552,9 @@ def defaults_for(args: Args, limit: int) -> Data:
         steps = args.total_timesteps or values["total_timesteps"]
         values["update_frequency"] = every = min(max(steps // 50_000, 1), 4)  # few steps are dear: each gets an update
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
+        if values["n_step"] == 3 and args.batch_norm is not False and not args.layer_norm:
+            values["tau"] = 1.0  # such a sum and a BatchNorm keep learning stable with no target networks
+            values["batch_size"] = 128 if features <= 64 else 256
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and args.autotune:
@@ -2542,7 +2579,7 @@ def settled(args: Args, env: gym.Env) -> Args:
     if args.resume:
         return dataclasses.replace(args, **chosen)
     simulator, limit = type(env.unwrapped), time_limit(env)
-    values = defaults_for(args, args.max_episode_steps or limit or 1_000)
+    values = defaults_for(args, args.max_episode_steps or limit or 1_000, flatdim(env.observation_space))
     if rate := args.max_violation_rate:
         needed = episodes_for(rate, args.delta / 2 if args.stop_when_certified else args.delta)
         if needed > (args.cert_episodes or min(10**6, 10**8 // values["max_episode_steps"])):
@@ -2811,7 +2848,7 @@ def in_our_words(words: list[str]) -> list[str]:
 
 def read_flags(words: list[str]) -> Data:
     """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
-    usual = defaults_for(Args(), 1_000)
+    usual = defaults_for(Args(), 1_000, 17)
     hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
     views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
     for field in dataclasses.fields(Args):

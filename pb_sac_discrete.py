@@ -217,7 +217,7 @@ class Args:
     wandb_entity: str | None = None
     """W&B user or team"""
     capture_video: bool = False
-    """record some training episodes in the run folder"""
+    """record some training episodes, and one of the saved policy"""
     log_frequency: int = AUTO
     """steps between rows of metrics"""
     checkpoint_frequency: int = AUTO
@@ -306,9 +306,10 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         tester = Tester(args, env, make_env, agent.policy, cleanup)
         pac_bayes, certifier = PacBayes(args, agent.policy), Certifier(args, tester)
         if args.prior and not args.resume:
-            take_prior(Path(args.prior), agent, pac_bayes)
+            take_prior(Path(args.prior), agent, pac_bayes, tester)
         run = Run(args, env, cleanup, agent, buffer, pac_bayes=pac_bayes, certifier=certifier, seen=tester.seen)
-        policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
+        policy, progress, training_env = agent.policy, run.progress, run.training_env
+        random_steps = 0 if pac_bayes.from_prior else args.learning_starts
 
         while True:
             # All but learning happens here, between episodes, from where a run can be resumed exactly.
@@ -335,7 +336,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
             explorer = Explorer(policy, pac_bayes.std, buffer, rng) if explores(args, progress.episodes) else policy
             episode, done = Tally(), False
             while not done and progress.step < args.total_timesteps:
-                action = explorer.explore(obs, mask, rng, uniform=progress.step < args.learning_starts)
+                action = explorer.explore(obs, mask, rng, uniform=progress.step < random_steps)
                 progress.step += 1
                 next_obs, reward, terminated, truncated, info = training_env.step(policy.to_env(action))
                 obs, mask = policy.observe(next_obs, {} if terminated else info)  # a terminal state may allow nothing
@@ -612,7 +613,7 @@ class PacBayes:
     """What PB-SAC adds to SAC: a diagonal Gaussian over the actor's weights, and the cycle that renews it."""
 
     def __init__(self, args: Args, policy: Policy) -> None:
-        self.args, self.cycles = args, 0
+        self.args, self.cycles, self.from_prior = args, 0, False
         self.mean = parameters_to_vector(policy.parameters()).detach()
         self.std = torch.full_like(self.mean, args.pb_init_std)
 
@@ -777,13 +778,17 @@ class ReplayBuffer:
 # -------------------------------------------------------------- starting from a prior, and exploring with the posterior
 
 
-def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
+def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes, tester: "Tester") -> None:
     """The prior is centred on the earlier run's policy, and has its posterior's deviations."""
-    weights, taken = read_policy(folder / "policy.pt").state_dict(), ["policy"]
+    earlier, args = read_policy(folder / "policy.pt"), agent.args
+    gains = tester.trial_returns(earlier) - tester.trial_returns(agent.policy)
+    if gains.mean() < -2 * gains.std() / math.sqrt(len(gains)):  # to unlearn it would take longer than to start anew
+        return say(f"the policy of {folder} does worse here than an untrained one, so this run takes nothing from it")
+    weights, taken = earlier.state_dict(), ["policy"]
     if isinstance(agent.policy.net, Table):  # the same policy, but not so sure of itself that it would never explore
         weights["net.weight"] = -(1 + weights["net.weight"].amax(1, keepdim=True) - weights["net.weight"]).log()
     agent.policy.load_state_dict(weights)
-    pac_bayes.mean = parameters_to_vector(agent.policy.parameters()).detach()
+    pac_bayes.mean, pac_bayes.from_prior = parameters_to_vector(agent.policy.parameters()).detach(), True
     if (folder / "posterior.pt").exists():
         pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
         taken.append("posterior")
@@ -795,8 +800,13 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes) -> None:
         for weights in (state["state_dict"], agent.state_dict())
     )
     fit = critics.keys() == ours.keys() and all(critics[name].shape == ours[name].shape for name in ours)
-    if fit and all(saved["args"].get(name) == getattr(agent.args, name) for name in alike):
+    if fit and all(saved["args"].get(name) == getattr(args, name) for name in alike):
         agent.load_state_dict(critics, strict=False)
+        for name in "actor_optimizer", "critic_optimizer":  # without its moments, Adam's first steps are far too long
+            optimizer = getattr(agent, name)
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]["state"]})
+        if args.autotune and saved["args"]["autotune"]:
+            agent.log_alpha.data.copy_(state["state_dict"]["log_alpha"])
         restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
         taken.append("critics")
     say(f"from {folder}, this run takes the {', '.join(taken)}")
@@ -1281,6 +1291,7 @@ def final_metrics(c: Certificate) -> Data:
 def report(c: Certificate, run: "Run") -> int:
     """Upload and print the final certificate, and return the exit code that it earns."""
     run.seal()
+    film_saved_policy(run)
     run.tracker.publish(["policy.pt", "certificate.json"], prefixed("final", dict(c)) | final_metrics(c))
     for warning in c.get("warnings", []):
         warn(warning)
@@ -1557,6 +1568,11 @@ class Tester:
             return test(math.ceil(3 / rate))  # fewer can't tell a rare violation from none
         return returns, violating
 
+    def trial_returns(self, policy: Policy) -> np.ndarray:
+        limit = self.args.max_episode_steps
+        episodes = self.noted(play_episodes(self.env, range(20), policy, (self.args.seed, "trial"), limit), limit)
+        return discounted_returns(episodes.rewards, episodes.lengths, 1.0)
+
     def visit_states(self, policy: Policy, k: int, horizon: int, count: int = 2_000) -> tuple[Tensor, ...]:
         """States and masks from fresh episodes of the actor, and the row at which each episode starts."""
         policy, observations, masks, first = frozen(policy), list[Value](), list[np.ndarray](), list[int]()
@@ -1729,10 +1745,13 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
 
 
 def finite(value: Value, name: str = "reward") -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
-            return number
-    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    try:
+        number = float(value.item() if type(value) is np.ndarray else value)  # a masked one gives NaN
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    return number
 
 
 class Reader:
@@ -1907,10 +1926,15 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
 def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.Env:
     if not run.args.capture_video:
         return env
-    recorder: gym.Env = gym.wrappers.RecordVideo(
-        env, str(run.dir / "videos"), name_prefix=f"from-step-{run.first_step}"
-    )
-    return cleanup.enter_context(recorder)
+    folder, prefix = str(run.dir / "videos"), f"from-step-{run.first_step}"
+    return cleanup.enter_context(gym.wrappers.RecordVideo(env, folder, name_prefix=prefix))
+
+
+def film_saved_policy(run: "Run") -> None:
+    if isinstance(recorder := run.training_env, gym.wrappers.RecordVideo) and run.args.capture_video:
+        recorder.name_prefix, recorder.episode_id = f"policy-{run.progress.step}", -1  # episode 0 is always recorded
+        play(recorder, read_policy(run.dir / "policy.pt"), (run.args.seed, "video", 0), run.args.max_episode_steps)
+        recorder.stop_recording()
 
 
 # ------------------------------------------------------------------------------ the run: counters, rows and checkpoints
@@ -1991,6 +2015,7 @@ class Run:
         preset = f" with --preset {args.preset}" if args.preset != "auto" else ""
         say(f"{SCRIPT} on {args.env_id}{preset}, from step {self.progress.step:,}, in {self.dir}")
         say(overheads(args))
+        self.training_env = with_video(env, self, cleanup)
         self.meter = Speedometer(self.progress, self.share_done(), cleanup)
         torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
 
@@ -2532,6 +2557,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
+FREE += ["capture_video"]
 FREE += ["assume_independent", "one_scenario", "allow_truncation", "allow_changed_rewards", "allow_unknown_arguments"]
 
 

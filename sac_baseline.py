@@ -96,7 +96,7 @@ class Args:
     learning_starts: int = AUTO
     """steps of random actions before the first update"""
     tau: float = AUTO
-    """how far the target critics move towards the critics in one update"""
+    """how far the target critics move towards the critics in one update; at 1 the critics are their own targets"""
     target_network_frequency: int = 1
     """steps between updates of the target critics"""
     policy_lr: float = AUTO
@@ -167,7 +167,7 @@ class Args:
     wandb_entity: str | None = None
     """W&B user or team"""
     capture_video: bool = False
-    """record some training episodes in the run folder"""
+    """record some training episodes, and one of the saved policy"""
     log_frequency: int = AUTO
     """steps between rows of metrics"""
     checkpoint_frequency: int = AUTO
@@ -240,7 +240,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
         args, env, _ = set_up(args, env_fn, cleanup)
         agent, buffer = SAC(args, env), ReplayBuffer(args, env)
         run = Run(args, env, cleanup, agent, buffer)
-        policy, progress, training_env = agent.policy, run.progress, with_video(env, run, cleanup)
+        policy, progress, training_env = agent.policy, run.progress, run.training_env
 
         while True:
             # All but learning happens here, between episodes, from where a run can be resumed exactly.
@@ -287,7 +287,8 @@ class SAC(nn.Module):
         super().__init__()
         self.args, self.policy = args, make_policy(args, env)
         self.critics = (ContinuousCritics if kind_of(env) == "box" else DiscreteCritics)(args, env)
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train()
+        lagging = args.tau < 1 or args.target_network_frequency > 1
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train() if lagging else self.critics
         self.log_alpha = nn.Parameter(torch.tensor(args.alpha).log(), requires_grad=args.autotune)
         self.to(args.device)
         statistics = {id(buffer): buffer for buffer in self.policy.buffers()}  # which the average shares
@@ -357,14 +358,11 @@ class SAC(nn.Module):
             for weight in learned:
                 weight.requires_grad_(True)
             to_unit_norm(self._units)
-            if self.average:  # over the last twentieth of the updates, and at most a thousand
-                move_towards(
-                    self.average,
-                    self.policy,
-                    args.policy_frequency / min(self.updates / 20 + args.policy_frequency, 1_000),
-                )
+            if self.average:
+                window = min(self.updates / 20 + args.policy_frequency, 1_000)  # the last twentieth of the updates
+                move_towards(self.average, self.policy, args.policy_frequency / window)
 
-        if progress.step % args.target_network_frequency < args.update_frequency:
+        if self.targets is not self.critics and progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
 
     def weigh_costs(self, buffer: "ReplayBuffer", too_many: bool) -> None:
@@ -510,10 +508,12 @@ class GaussianActor(ContinuousPolicy):
         critics.train()  # only here: elsewhere a BatchNorm has its running statistics, and dropout is off
         if critics.batch_norm:  # in one batch, or the statistics would fit only one of the two (Bhatt et al., 2024)
             both = torch.cat([obs, next_obs]), torch.cat([batch.action, next_action])
-            q, next_q = critics(*both)[:, :size], targets(*both)[:, size:]
+            q, next_q = critics(*both).split(size, dim=1)
+            next_q = next_q if targets is critics else targets(*both)[:, size:]
         else:
             q, next_q = critics(obs, batch.action), targets(next_obs, next_action)
         critics.eval()
+        next_q = next_q.detach()
         return q, next_q[expected(next_q).min(0).indices, torch.arange(size)], next_log_prob
 
     def reference_entropy(self, mask: Tensor) -> float:
@@ -948,10 +948,13 @@ def flatten(space: gym.Space, obs: Value) -> np.ndarray:
 
 
 def finite(value: Value, name: str = "reward") -> float:
-    with contextlib.suppress(TypeError, ValueError):
-        if math.isfinite(number := float(value.item() if type(value) is np.ndarray else value)):  # masked gives NaN
-            return number
-    raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    try:
+        number = float(value.item() if type(value) is np.ndarray else value)  # a masked one gives NaN
+    except (TypeError, ValueError):
+        number = math.nan
+    if not math.isfinite(number):
+        raise RunError(f"the environment gave a {name} of {value}, which is not one finite number")
+    return number
 
 
 class Reader:
@@ -1123,10 +1126,15 @@ def open_env(args: Args, env_fn: EnvFn | None, **options: Value) -> gym.Env:
 def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.Env:
     if not run.args.capture_video:
         return env
-    recorder: gym.Env = gym.wrappers.RecordVideo(
-        env, str(run.dir / "videos"), name_prefix=f"from-step-{run.first_step}"
-    )
-    return cleanup.enter_context(recorder)
+    folder, prefix = str(run.dir / "videos"), f"from-step-{run.first_step}"
+    return cleanup.enter_context(gym.wrappers.RecordVideo(env, folder, name_prefix=prefix))
+
+
+def film_saved_policy(run: "Run") -> None:
+    if isinstance(recorder := run.training_env, gym.wrappers.RecordVideo) and run.args.capture_video:
+        recorder.name_prefix, recorder.episode_id = f"policy-{run.progress.step}", -1  # episode 0 is always recorded
+        play(recorder, read_policy(run.dir / "policy.pt"), (run.args.seed, "video", 0), run.args.max_episode_steps)
+        recorder.stop_recording()
 
 
 # ------------------------------------------------------------------------------ the run: counters, rows and checkpoints
@@ -1205,6 +1213,7 @@ class Run:
         write_json(self.dir / "config.json", settings_of(args) | provenance())
         preset = f" with --preset {args.preset}" if args.preset != "auto" else ""
         say(f"{SCRIPT} on {args.env_id}{preset}, from step {self.progress.step:,}, in {self.dir}")
+        self.training_env = with_video(env, self, cleanup)
         self.meter = Speedometer(self.progress, self.share_done(), cleanup)
         torch.manual_seed(seed_for(args.seed, "start", self.progress.step))  # an accelerator's stream starts anew
 
@@ -1359,6 +1368,7 @@ def hand_over(run: Run) -> int:
     run.checkpoint()
     run.save_policy()
     run.seal()
+    film_saved_policy(run)
     run.tracker.publish(["policy.pt"], {})
     say(f"The policy is in {run.dir / 'policy.pt'}; `certify.py policy` can test it for a certificate.")
     return 0
@@ -1748,6 +1758,7 @@ def warn(text: str) -> None:
 
 # The settings that a resumed run may change
 FREE = "total_timesteps total_episodes threads cuda device track wandb_project_name wandb_entity".split()
+FREE += ["capture_video"]
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
@@ -1823,7 +1834,7 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
+def defaults_for(args: Args, kind: str, task: str, limit: int, features: int) -> Data:
     """What the settings that were left open get, where episodes have up to `limit` steps."""
     values: Data = dict(threads=min(max(allowed_cores() // 2, 1), 4), max_episode_steps=limit)
     preset = args.preset.replace("auto", "fast")
@@ -1833,6 +1844,9 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
         steps = args.total_timesteps or values["total_timesteps"]
         values["update_frequency"] = every = min(max(steps // 50_000, 1), 4)  # few steps are dear: each gets an update
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
+        if values["n_step"] == 3 and args.batch_norm is not False and not args.layer_norm:
+            values["tau"] = 1.0  # such a sum and a BatchNorm keep learning stable with no target networks
+            values["batch_size"] = 128 if features <= 64 else 256
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
@@ -1859,7 +1873,13 @@ def settled(args: Args, env: gym.Env) -> Args:
         return dataclasses.replace(args, **chosen)
     simulator, limit = type(env.unwrapped), time_limit(env)
     sepsis = kind_of(env) == "table" and simulator.__module__.startswith("icu_sepsis.")
-    values = defaults_for(args, kind_of(env), "sepsis" if sepsis else "", args.max_episode_steps or limit or 1_000)
+    values = defaults_for(
+        args,
+        kind_of(env),
+        "sepsis" if sepsis else "",
+        args.max_episode_steps or limit or 1_000,
+        flatdim(env.observation_space),
+    )
     chosen |= {name: value for name, value in values.items() if getattr(args, name) is AUTO}
     if not limit and not args.max_episode_steps:
         chosen["default_limit"] = True
@@ -2097,7 +2117,7 @@ def in_our_words(words: list[str]) -> list[str]:
 
 def read_flags(words: list[str]) -> Data:
     """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
-    usual = defaults_for(Args(), "box", "", 1_000)
+    usual = defaults_for(Args(), "box", "", 1_000, 17)
     hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
     views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
     for field in dataclasses.fields(Args):

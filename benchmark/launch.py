@@ -27,6 +27,10 @@ from sac_baseline import allowed_cores, file_name, kind_of, make_by_id
 
 ROOT = Path(__file__).resolve().parents[1]
 SEPSIS = "Sepsis/ICU-Sepsis-v2"
+THRESHOLDS = {  # unless you give one: about the return of the best published agents under these speed limits
+    f"benchmark.learning.speed_limits:Slow{body}-v0": threshold
+    for body, threshold in dict(Hopper=1_400, Walker2d=2_600, HalfCheetah=2_750).items()
+}
 # For each suite: its environments, and its variants as name: script and flags.
 SUITES = {
     "sepsis": ([SEPSIS], {"pb_sac": "pb_sac", "sac": "sac_baseline", "dqn": "dqn_baseline", "ppo": "ppo_baseline"}),
@@ -47,10 +51,10 @@ SUITES = {
         {"pb_sac": "pb_sac"},
     ),
     "safety": (
-        [f"benchmark.learning.speed_limits:Slow{body}-v0" for body in ("Hopper", "Walker2d", "HalfCheetah")],
+        [*THRESHOLDS],
         {
-            "safe": "pb_sac --max-violation-rate 0.05 --clip-below 0 --total-timesteps 500000",
-            "unlimited": "sac_baseline --total-timesteps 500000",
+            "safe": "pb_sac --max-violation-rate 0.05 --clip-below 0 --stop-when-certified --total-timesteps 500000",
+            "unlimited": "sac_baseline --total-timesteps 200000",
         },
     ),
     "ingredients": (
@@ -199,7 +203,8 @@ def plan(args: argparse.Namespace, passed: list[str], parser: argparse.ArgumentP
                 parser.error(f"the script of the variant {name} does not take {with_a_hint(unknown, {script})}")
             kept = flags_for(script, passed)
             used |= set(kept)
-            flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *kept.values(), *own]
+            goal = ["--threshold", str(THRESHOLDS[env_id])] if name == "safe" and env_id in THRESHOLDS else []
+            flags = ["--env-id", env_id, "--exp-name", name, "--seed", str(seed), *goal, *kept.values(), *own]
             jobs.append(job := Job(script, flags, args.out / file_name(f"{env_id}__{name}__{seed}")))
             if script.endswith(".py") and job.edited():
                 cure = f"give the variant a new name, or to mix the two versions, delete {job.folder / 'script.py'}"

@@ -68,6 +68,7 @@ class Check:
         self.raw = array.array("d")  # the same before it is clipped or compared, and for later episodes too
         self.verdict, self.void, self.seen = "NOT SHOWN", "", 0
         self.clipped = 0  # how many of `raw` were beyond a limit
+        self.total = 0.0  # of what is averaged, over all of `raw`
         self.filled = 0  # how many of the policy's episodes among `raw` lacked the measure
         self.lines: np.ndarray | None = None  # for recorded episodes: where each of `raw` stands in its file
         self.log_wealth: dict[str, float] = {}  # once the bets are settled at one go
@@ -93,6 +94,17 @@ class Check:
             side, limit = need.event
             cure = f"Move {side} so that they do, or add strict = true to the requirement if they should not"
             self.cancel(f"episodes have a {need.measure} of exactly {limit:.12g}, and none counts as {side} it. {cure}")
+
+    def check_later_episodes(self) -> None:
+        """Void an early PASS that the episodes played for other checks speak against."""
+        need, count = self.need, len(self.raw)
+        if (
+            self.verdict == "PASS"
+            and count > len(self.values)
+            and need.sign * (self.total / count - need.threshold) < 0
+        ):
+            seen = f"all {count:,} together have {shown_value(need, self.total / count)}, which misses the requirement"
+            self.cancel(f"it passed after {len(self.values):,} episodes, but {seen}")
 
     def cancel(self, reason: str) -> None:
         if self.lines is not None and self.verdict == "FAIL":  # an alarm from the field is never hidden
@@ -141,6 +153,7 @@ class Check:
         if need.kind == "rate":
             value = float(need.counts(total))
         self.raw.append(raw)
+        self.total += value
         self.clipped += any(not need.min <= each <= need.max for each in (total, baseline) if each is not None)
         if not counts:
             return

@@ -141,6 +141,7 @@ class Signoff:
                 self.doubt(condition, Doubt("allow_same_conditions", fault, "See that their arguments take effect"))
         for check in self.checks_in(condition):
             check.check_strictness()
+            check.check_later_episodes()
 
     def play_all(self, workers: Workers, table: EpisodeTable) -> None:
         """If it can't finish, `stopped` says why, and the episodes so far still count."""

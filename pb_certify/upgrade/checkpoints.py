@@ -86,7 +86,7 @@ def pac_bayes_parts(state: dict[str, Any], earlier: list[dict[str, Any]]) -> dic
     if final and final["verdict"] == "PASS" and (doubts or final.get("warnings")):
         final = None  # --resume weighs the same episodes again, by today's rules
     return {
-        "pac_bayes": {name: state[name] for name in ("cycles", "mean", "std")},
+        "pac_bayes": {name: state[name] for name in ("cycles", "mean", "std")} | {"from_prior": False},
         "certifier": {"attempts": state["attempts"], "certificate": final},
         "seen": {
             "lowest_reward": min(state["low"], state["test_low"]),

@@ -1,12 +1,16 @@
 """The studies of costs and priors, at their smallest."""
 
+import dataclasses
+import math
+
 import gymnasium as gym
 import imageio.v3 as imageio
+import numpy as np
 import pytest
 from helpers import read_json, train
 
-from benchmark.learning import chains, speed_limits
-from benchmark.validity import false_passes
+from benchmark.learning import chains, related_tasks, speed_limits
+from benchmark.validity import false_passes, wasserstein
 
 
 @pytest.mark.parametrize("body", speed_limits.LIMITS)
@@ -27,13 +31,13 @@ def test_tests_under_a_limit_are_plotted(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_each_task_of_a_chain_starts_from_the_one_before(tmp_path, monkeypatch):
-    monkeypatch.setattr(chains, "THRESHOLDS", {6: -1, 9: -1, 12: -1})
+def test_each_task_of_a_chain_starts_from_the_one_before(tmp_path):
     tiny = dict(total_timesteps=10, max_episode_steps=5, cert_episodes=1, eval_episodes=1)
-    monkeypatch.setattr(chains, "SMALL", chains.SMALL | tiny)
-    assert chains.chain("weights", 1, tmp_path) == {9: float("inf"), 12: float("inf")}
-    earlier = read_json(tmp_path / "weights-g9-1" / "certificate.json")["policy_sha256"]
-    assert read_json(tmp_path / "weights-g12-1" / "config.json")["prior_sha256"] == earlier
+    chain = chains.CHAINS["pendulum"]
+    chain = dataclasses.replace(chain, thresholds={6: -1, 9: -1, 12: -1}, settings=chain.settings | tiny)
+    assert chains.steps_along(chain, "weights", 1, tmp_path) == [math.inf, math.inf]
+    earlier = read_json(tmp_path / "weights-9-1" / "certificate.json")["policy_sha256"]
+    assert read_json(tmp_path / "weights-12-1" / "config.json")["prior_sha256"] == earlier
 
 
 @pytest.mark.slow
@@ -41,3 +45,19 @@ def test_the_study_of_false_passes_can_tell_a_pass_from_none():
     wanted = dict(max_violation_rate=0.2, total_timesteps=1)
     assert false_passes.passes(wanted | dict(env_kwargs=dict(win=0.9, harm=0.05)), seed=1)
     assert not false_passes.passes(wanted | dict(env_kwargs=dict(win=0.9, harm=0.3)), seed=1)
+
+
+def test_a_laden_cart_is_slower_to_push():
+    def speed(load):
+        env = related_tasks.laden_cart(load)
+        env.reset(seed=0)
+        return env.step(np.ones(1))[0][2]
+
+    assert 3 < speed(1) / speed(4) < 4.5
+
+
+def test_the_wasserstein_study_knows_the_true_value_and_the_theorems_gap():
+    truth, bounds = wasserstein.true_value(0.5, 0.003), wasserstein.bounds(0.5, 0.003, 5_000, np.random.default_rng(0))
+    assert truth - 0.01 < bounds["Certificate"] < truth + 0.002
+    assert bounds["Wasserstein"] == pytest.approx(truth - 0.0173, abs=0.005)
+    assert wasserstein.wasserstein_gap(0.1, 200) == pytest.approx(0.1 + 0.0865409, abs=1e-6)

@@ -155,13 +155,12 @@ def test_each_try_adds_its_own_risk_and_names_the_checks_that_failed():
     assert again["delta_over_tries"] == pytest.approx(0.41)
 
 
-def test_a_check_that_passed_early_and_misses_over_all_episodes_is_flagged_at_the_top():
+def test_a_check_that_passed_early_and_misses_over_all_episodes_is_void():
     needs = SAFE | dict(at_most=0.45), EARNS | dict(at_least=1.5)
     record = sign(*needs, env_kwargs={"risk": 0.5}, delta=0.3, max_episodes=100, seed=18, code=3)
     costly = sum(float(row["cost"]) > 0 for row in episodes())
-    assert record["checks"][0]["verdict"] == "PASS" and len(episodes()) == 100 and costly == 46
-    top = " ".join(Path("out/report.html").read_text().partition("</header>")[0].split())
-    assert "safe</bdi>” passed early" in top and "together were 1 percentage point worse" in top
+    assert record["checks"][0]["verdict"] == "NOT SHOWN" and len(episodes()) == 100 and costly == 46
+    assert "all 100 together have 46%, which misses the requirement" in record["checks"][0]["void"]
 
 
 def test_min_episodes_shows_the_margin():

@@ -7,7 +7,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import PB_SAC, ROOT, TOY, call, column, each, load, read_json, train
+from helpers import PB_SAC, ROOT, TOY, call, column, each, load, read_json, set_up, train, weights
+from torch.nn.utils import parameters_to_vector
 from toy_envs import Pick, Reach
 
 import certify
@@ -38,6 +39,10 @@ def test_a_run_takes_the_policy_the_deviations_and_the_critics_and_resumes_witho
     deviations = [torch.cat([x.flatten() for x in load(run / "posterior.pt")["std"].values()]) for run in (old, new)]
     assert torch.equal(*deviations) and deviations[0].std() > 0
     assert all(torch.equal(x, state(new)[name]) for name, x in state(old).items() if name.startswith("critics"))
+    moments = [load(run / "checkpoint.pt")["parts"]["agent"]["critic_optimizer"]["state"][0] for run in (old, new)]
+    assert torch.equal(*(each["exp_avg_sq"] for each in moments))
+    assert (state(new)["log_alpha"] == state(old)["log_alpha"]) == read_json(new / "config.json")["autotune"]
+    assert min(column(new, "charts/episodic_return")) > 14  # the prior plays the warm-up
     assert (
         read_json(new / "config.json")["prior_sha256"] == hashlib.sha256((old / "policy.pt").read_bytes()).hexdigest()
     )
@@ -57,26 +62,39 @@ def test_no_counted_episode_is_one_that_the_priors_run_played_with_the_same_seed
     assert len(set(seeds) - earlier) == 20 + 60
 
 
-@pytest.mark.long
 @pytest.mark.slow
 @each(PB_SAC)
-def test_a_prior_from_the_reversed_reward_is_unlearned(script, tmp_path):
+def test_a_prior_from_the_reversed_reward_is_set_aside(script, tmp_path, capsys):
     kind, quick = Reach if TOY[script] == "Reach" else Pick, QUICK | dict(env_kwargs={}, max_episode_steps=20)
     old = train(script, tmp_path / "old", lambda: gym.wrappers.TransformReward(kind(0), lambda r: 1 - r), **quick)
-    new = train(
-        script,
-        tmp_path / "new",
-        lambda: kind(0),
-        prior=str(old),
-        eval_frequency=300,
-        **quick | dict(total_timesteps=900),
-    )
-    assert column(new, "eval/mean_return")[0] < 8 and read_json(new / "certificate.json")["mean_return"] > 17
+    short = quick | dict(total_timesteps=120, eval_frequency=0)
+    new = train(script, tmp_path / "new", lambda: kind(0), prior=str(old), **short)
+    assert "takes nothing" in capsys.readouterr().out
+    assert torch.equal(weights(new), weights(train(script, tmp_path / "alone", lambda: kind(0), **short)))
+
+
+def test_the_actor_is_held_to_its_prior_most_where_that_is_narrow_and_less_with_each_update():
+    args, env = set_up("pb_sac_continuous", env_id="Pendulum-v1", hidden_size=4)
+    agent = pb.SAC(args, env)
+    pac_bayes = pb.PacBayes(args, agent.policy)
+    pac_bayes.std[0] /= 2
+
+    def pulled(updates, from_prior=True):
+        before = parameters_to_vector(agent.policy.parameters()).detach()
+        pac_bayes.mean, pac_bayes.from_prior, agent.updates = before + 1, from_prior, updates
+        pac_bayes.hold_near_prior(agent)
+        return (parameters_to_vector(agent.policy.parameters()) - before).tolist()
+
+    first = pulled(0)
+    assert np.mean(first) == pytest.approx(0.025, rel=1e-3) and first[0] == pytest.approx(4 * first[1], rel=1e-3)
+    assert np.mean(pulled(750)) == pytest.approx(0.0125, rel=1e-3)
+    assert not any(pulled(1_500)) and not any(pulled(0, from_prior=False))
 
 
 @pytest.mark.parametrize("release", ["format1", "release-0.2.0"])
 @each(PB_SAC)
-def test_a_run_of_an_earlier_release_gives_its_policy(script, release, tmp_path, capsys):
+def test_a_run_of_an_earlier_release_gives_its_policy(script, release, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(f"{script}.Tester.trial_returns", lambda *_: np.zeros(20))  # the samples have hardly trained
     old = ROOT / "tests" / "fixtures" / release / script
     task = {name: read_json(old / "config.json")[name] for name in ("env_id", "env_kwargs")}
     new = train(script, tmp_path, prior=str(old), hidden_size=None, **IDLE | task)

@@ -124,4 +124,14 @@ def test_videos_are_made_without_a_screen_and_change_nothing(script, env_id, tmp
 def test_a_run_with_videos_can_be_resumed_and_keeps_the_earlier_ones(tmp_path):
     train("dqn_baseline", tmp_path, env_id="CartPole-v1", capture_video=True, total_timesteps=4)
     assert call("dqn_baseline", resume=str(tmp_path), total_timesteps=8) == 0
-    assert {path.stem for path in tmp_path.glob("videos/*")} == {"from-step-0-episode-0", "from-step-4-episode-0"}
+    assert {path.stem for path in tmp_path.glob("videos/*")} == {
+        f"{name}-episode-0" for name in ("from-step-0", "policy-4", "from-step-4", "policy-8")
+    }
+
+
+def test_a_finished_run_can_film_its_saved_policy(tmp_path):
+    train("pb_sac_discrete", tmp_path, env_id="CartPole-v1", total_timesteps=4, cert_episodes=1)
+    before = (tmp_path / "certificate.json").read_bytes()
+    assert call("pb_sac_discrete", resume=str(tmp_path), capture_video=True) == 0
+    assert [path.name for path in tmp_path.glob("videos/*")] == ["policy-4-episode-0.mp4"]
+    assert (tmp_path / "certificate.json").read_bytes() == before

@@ -1346,8 +1346,7 @@ def warn(text: str) -> None:
 # ----------------------------------------------------------------------------------------------------------- setting up
 
 # The settings that a resumed run may change
-FREE = "total_timesteps total_episodes threads cuda device track wandb_project_name wandb_entity".split()
-FREE += ["capture_video"]
+FREE = "total_timesteps total_episodes capture_video threads cuda device track wandb_project_name wandb_entity".split()
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
@@ -1398,9 +1397,8 @@ def resumed(args: Args) -> Args:
     if content["script"] != ALGORITHM:
         raise BadInput(f"{folder} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
     if content["format"] < CHECKPOINT_FORMAT:
-        raise BadInput(
-            f"{folder} is of an earlier release. First run: python certify.py upgrade {shlex.quote(str(folder))}"
-        )
+        command = shlex.join(["python", "certify.py", "upgrade", str(folder)])
+        raise BadInput(f"{folder} is of an earlier release. First run: {command}")
     if unknown := content["args"].keys() - defaults:
         raise BadInput(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use its script.py.")
     saved = defaults | content["args"] | {"resume": args.resume, "run_dir": args.resume, "device": AUTO}

@@ -162,7 +162,7 @@ class Args:
     shrink_rewards: bool = AUTO
     """once a reward passes 1,000, learn from rewards in units of the largest one's power of ten; logs stay raw"""
     norm_obs: bool = AUTO
-    """standardise observations by running statistics, which are saved with the policy; on where they pass 1,000"""
+    """standardise observations by running statistics, which are saved with the policy"""
 
     pb_update_freq: int = 20_000
     """steps between PAC-Bayes cycles, each of which waits for the end of an episode; 0 for none"""
@@ -333,7 +333,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
                         agent.update(buffer, rng, progress)
-                        pac_bayes.hold_near_prior(agent)
+                        hold_near_prior(agent, pac_bayes)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
             tester.seen.note_training(episode.rewards)
@@ -468,14 +468,10 @@ class Critic(nn.Module):
         self.w_obs, self.w_action = weights(features, hidden, fan_in=inputs), weights(actions, hidden, fan_in=inputs)
         self.b1 = weights(hidden, fan_in=inputs)
         self.w2, self.b2 = weights(hidden, hidden), weights(hidden)
-        self.w3, self.b3 = (
-            weights(hidden, args.n_atoms) if args.n_atoms else weights(hidden),
-            weights(args.n_atoms or 1),
-        )
-        norm = nn.LayerNorm if args.layer_norm else nn.Identity
-        self.norm1, self.norm2 = (
-            nn.BatchNorm1d(hidden, momentum=0.01) if args.batch_norm else norm(hidden) for _ in "12"
-        )
+        self.w3 = weights(hidden, args.n_atoms) if args.n_atoms else weights(hidden)
+        self.b3 = weights(args.n_atoms or 1)
+        norm = functools.partial(nn.BatchNorm1d, momentum=0.01) if args.batch_norm else nn.Identity
+        self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
@@ -649,13 +645,6 @@ class PacBayes:
         self.args, self.cycles, self.from_prior = args, 0, False
         self.mean = parameters_to_vector(policy.parameters()).detach()
         self.std = torch.full_like(self.mean, args.pb_init_std)
-
-    def hold_near_prior(self, agent: SAC) -> None:
-        """A step down the KL from an earlier task's posterior, which fades out while the critics learn the new task."""
-        if self.from_prior and (rate := 0.025 * (1 - agent.updates / 1_500)) > 0:
-            theta, precision = parameters_to_vector(agent.policy.parameters()).detach(), self.std**-2
-            theta.lerp_(self.mean, (rate * precision / precision.mean()).clamp(max=1))
-            agent.policy.load_state_dict(as_weights(theta, agent.policy), strict=False)
 
     def cycle(self, agent: SAC, certifier: "Certifier", run: "Run") -> None:
         """Algorithm 1, lines 13 to 23. It changes nothing until its episodes are in, so a signal may end it early."""
@@ -839,6 +828,14 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes, tester: "Tester") 
         restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
         taken.append("critics")
     say(f"from {folder}, this run takes the {', '.join(taken)}")
+
+
+def hold_near_prior(agent: SAC, pac_bayes: PacBayes) -> None:
+    """A step down the KL from an earlier task's posterior, which fades out while the critics learn the new task."""
+    if pac_bayes.from_prior and (rate := 0.025 * (1 - agent.updates / 1_500)) > 0:
+        theta, precision = parameters_to_vector(agent.policy.parameters()).detach(), pac_bayes.std**-2
+        theta.lerp_(pac_bayes.mean, (rate * precision / precision.mean()).clamp(max=1))
+        agent.policy.load_state_dict(as_weights(theta, agent.policy), strict=False)
 
 
 def explores(args: Args, episode: int) -> bool:
@@ -2457,9 +2454,9 @@ def warn(text: str) -> None:
 # ----------------------------------------------------------------------------------------------------------- setting up
 
 # The settings that a resumed run may change
-FREE = "total_timesteps total_episodes pb_workers threads cuda device track wandb_project_name wandb_entity".split()
-FREE += ["capture_video"]
-FREE += ["assume_independent", "one_scenario", "allow_truncation", "allow_changed_rewards", "allow_unknown_arguments"]
+FREE = "total_timesteps total_episodes capture_video threads cuda device track wandb_project_name wandb_entity".split()
+FREE += "assume_independent one_scenario allow_truncation allow_changed_rewards allow_unknown_arguments".split()
+FREE += ["pb_workers"]
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
@@ -2486,8 +2483,6 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
     check_settings(args)
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
-    if args.norm_obs is AUTO:
-        args = dataclasses.replace(args, norm_obs=has_large_features(args, env))
     if args.cost_limit is not None:
         check_costs(args, env)
     torch.manual_seed(seed_for(args.seed, "weights"))
@@ -2517,9 +2512,8 @@ def resumed(args: Args) -> Args:
     if content["script"] != ALGORITHM:
         raise BadInput(f"{folder} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
     if content["format"] < CHECKPOINT_FORMAT:
-        raise BadInput(
-            f"{folder} is of an earlier release. First run: python certify.py upgrade {shlex.quote(str(folder))}"
-        )
+        command = shlex.join(["python", "certify.py", "upgrade", str(folder)])
+        raise BadInput(f"{folder} is of an earlier release. First run: {command}")
     if unknown := content["args"].keys() - defaults:
         raise BadInput(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use its script.py.")
     if final := content["parts"].get("certifier", {}).get("certificate"):
@@ -2611,13 +2605,6 @@ def fitted_to_prior(args: Args, env: gym.Env) -> Args:
     if clash := [name for name, value in shape.items() if getattr(args, name) not in (value, getattr(Args, name))]:
         raise BadInput(f"the prior has {flag(clash[0])} {shape[clash[0]]}: leave that flag out.")
     return dataclasses.replace(args, **shape, prior_sha256=sha256_of(path))
-
-
-def has_large_features(args: Args, env: gym.Env) -> bool:
-    """Whether a feature averages over 1,000 in a trial. Without --norm-obs, it would drown out the others."""
-    torch.manual_seed(seed_for(args.seed, "weights"))
-    trial = play(env, frozen(make_policy(args, env)), (args.seed, "trial", 0), min(args.max_episode_steps, 100))
-    return bool(np.abs(trial.observations).mean(0, dtype=float).max() > 1_000)
 
 
 def check_costs(args: Args, env: gym.Env) -> None:

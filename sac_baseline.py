@@ -404,14 +404,10 @@ class Critic(nn.Module):
         self.w_obs, self.w_action = weights(features, hidden, fan_in=inputs), weights(actions, hidden, fan_in=inputs)
         self.b1 = weights(hidden, fan_in=inputs)
         self.w2, self.b2 = weights(hidden, hidden), weights(hidden)
-        self.w3, self.b3 = (
-            weights(hidden, args.n_atoms) if args.n_atoms else weights(hidden),
-            weights(args.n_atoms or 1),
-        )
-        norm = nn.LayerNorm if args.layer_norm else nn.Identity
-        self.norm1, self.norm2 = (
-            nn.BatchNorm1d(hidden, momentum=0.01) if args.batch_norm else norm(hidden) for _ in "12"
-        )
+        self.w3 = weights(hidden, args.n_atoms) if args.n_atoms else weights(hidden)
+        self.b3 = weights(args.n_atoms or 1)
+        norm = functools.partial(nn.BatchNorm1d, momentum=0.01) if args.batch_norm else nn.Identity
+        self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
@@ -1757,8 +1753,7 @@ def warn(text: str) -> None:
 # ----------------------------------------------------------------------------------------------------------- setting up
 
 # The settings that a resumed run may change
-FREE = "total_timesteps total_episodes threads cuda device track wandb_project_name wandb_entity".split()
-FREE += ["capture_video"]
+FREE = "total_timesteps total_episodes capture_video threads cuda device track wandb_project_name wandb_entity".split()
 
 
 def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> tuple[Args, gym.Env, EnvFn]:
@@ -1812,9 +1807,8 @@ def resumed(args: Args) -> Args:
     if content["script"] != ALGORITHM:
         raise BadInput(f"{folder} is a run of {content['script']}.py: resume it with that script, or your copy of it.")
     if content["format"] < CHECKPOINT_FORMAT:
-        raise BadInput(
-            f"{folder} is of an earlier release. First run: python certify.py upgrade {shlex.quote(str(folder))}"
-        )
+        command = shlex.join(["python", "certify.py", "upgrade", str(folder)])
+        raise BadInput(f"{folder} is of an earlier release. First run: {command}")
     if unknown := content["args"].keys() - defaults:
         raise BadInput(f"this run has the setting {flag(min(unknown))}, and {SCRIPT} does not: use its script.py.")
     saved = defaults | content["args"] | {"resume": args.resume, "run_dir": args.resume, "device": AUTO}

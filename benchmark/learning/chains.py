@@ -48,7 +48,7 @@ CHAINS = {
         SMALL | dict(env_id=f"{TASKS}:LadenCart-v0", reward_min=0, cert_episodes=60),
     ),
     "sepsis": Chain(
-        pb_sac_discrete, "hospital", dict.fromkeys(range(1, 6), 0.81),
+        pb_sac_discrete, "hospital", dict.fromkeys(range(1, 6), 0.8),
         dict(
             env_id=f"{TASKS}:Hospital-v0", total_episodes=60_000, eval_frequency=10_000, eval_episodes=300,
             cert_episodes=2_000, pb_trajectories=1,

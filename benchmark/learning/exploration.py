@@ -1,4 +1,4 @@
-"""Does the posterior help to explore? Six ways of acting in training, on tasks with sparse and with dense rewards.
+"""Does the posterior help to explore? Four ways of acting in training, on tasks with sparse and with dense rewards.
 
     benchmark/exploration.sh
     benchmark/exploration.sh --tasks MountainCarContinuous-v0 --variants sac draws --seeds 1 2 3
@@ -16,7 +16,6 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -25,7 +24,6 @@ import gymnasium as gym
 import numpy as np
 import scipy.special
 import scipy.stats
-import torch
 
 import pb_sac_continuous
 import pb_sac_discrete
@@ -53,8 +51,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "sac": {},
     "correlated_noise": dict(pb_explore=SHARE),
     "draws": dict(pb_explore=SHARE),  # with no cycle, the posterior is its prior
-    "fitted_draws": dict(pb_explore=SHARE, pb_update_freq=4_000, pb_horizon=200, pb_init_std=0.1, pb_beta=1e-5),
-    "best_of_8": dict(pb_explore=SHARE),
     "injection": dict(pb_update_freq=4_000, pb_horizon=75, pb_lambda=0.01),
 }
 Result = dict[str, Any]
@@ -73,19 +69,6 @@ class CorrelatedNoise:
         return self.policy.best(outputs + pb_sac_discrete.Explorer.SIZE * self.noise, *mask)
 
 
-def best_of_8(pb: Any, agents: list[Any]) -> Callable:
-    """Each exploring episode takes the draw that the smaller critic values most, on a batch of states."""
-    draw, mask = pb.Explorer, [torch.ones(1, 1, dtype=torch.bool)] * (pb is pb_sac_discrete)
-
-    @torch.no_grad()
-    def best(policy: Any, std: torch.Tensor, buffer: Any, rng: np.random.Generator) -> Any:
-        obs = buffer.observations(rng.integers(buffer.written, size=128))
-        explorers = [draw(policy, std, buffer, rng) for _ in range(8)]
-        return max(explorers, key=lambda each: policy.q_of(each.policy(obs), agents[0].critics, obs, *mask).mean())
-
-    return best
-
-
 class Over(BaseException):
     """Ends a run before its final certificate."""
 
@@ -98,13 +81,9 @@ def train(task: str, variant: str, seed: int, folder: str) -> Result:
     settings = dict(env_id=task, seed=seed, total_timesteps=steps, run_dir=folder) | SMALL | VARIANTS[variant]
     settings |= FOR_BOX if pb is pb_sac_continuous else {}
     result: Result = dict(task=task, variant=variant, seed=seed)
-    agents, start = [], time.process_time()
+    start = time.process_time()
 
     class Watched(pb.Run):
-        def __init__(self, *parts: Any, **named: Any) -> None:
-            super().__init__(*parts, **named)
-            agents.append(self.agent)
-
         def keep_if_best(self, returns: np.ndarray, *_: float) -> None:
             solved = None if mark is None else bool(returns.mean() >= mark)
             result.update(solved=solved, steps=self.progress.step, mean_return=float(returns.mean()))
@@ -112,7 +91,7 @@ def train(task: str, variant: str, seed: int, folder: str) -> Result:
             if solved or self.finished():
                 raise Over
 
-    explorer = {"correlated_noise": CorrelatedNoise, "best_of_8": best_of_8(pb, agents)}.get(variant, pb.Explorer)
+    explorer = CorrelatedNoise if variant == "correlated_noise" else pb.Explorer
     with mock.patch.multiple(pb, Run=Watched, Explorer=explorer), contextlib.suppress(Over):
         pb.main(pb.Args(**settings))
     return result | {"seconds": round(time.process_time() - start, 2)}

@@ -1,4 +1,4 @@
-"""MuJoCo bodies with a speed limit, and a plot of return against violations over training.
+"""MuJoCo bodies with a speed limit, a table of what runs on them achieved, and a plot of their tests.
 
     benchmark/safety.sh --out runs/safety
     python benchmark/learning/speed_limits.py runs/safety --out figures/safety.png
@@ -13,6 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+
+import certify
 
 LIMITS = {"Hopper": 0.7402, "Walker2d": 2.3415, "HalfCheetah": 3.2096}  # metres a second
 
@@ -29,6 +32,36 @@ class SpeedLimit(gym.Wrapper):
 
 for name in LIMITS:
     gym.register(f"Slow{name}-v0", functools.partial(SpeedLimit, name), max_episode_steps=1_000)
+
+
+def outcome(folder: Path) -> tuple[float, ...]:
+    """A finished run's steps, return and share of violating episodes: as certified, or else as seen in 20 episodes."""
+    if (path := folder / "certificate.json").exists():
+        certificate = json.loads(path.read_text())
+        return certificate["global_step"], certificate["lower_bound"], certificate["violations"]["upper_bound"]
+    config, policy, totals = json.loads((folder / "config.json").read_text()), certify.load_policy(folder), []
+    with gym.make(config["env_id"].rpartition(":")[2]) as env:
+        for seed in range(20):
+            (obs, info), done, steps = env.reset(seed=seed), False, []
+            while not done:
+                obs, reward, terminated, truncated, info = env.step(policy(obs, info))
+                steps.append((float(reward), info["cost"]))
+                done = terminated or truncated
+            totals.append(np.sum(steps, axis=0))
+    returns, costs = np.transpose(totals)
+    return config["total_timesteps"], returns.mean(), np.mean(costs > 0)
+
+
+def table(runs: Path) -> str:
+    groups, lines = dict[tuple[str, str], list[tuple]](), ["| Task | Variant | Runs | Steps | Return | Violating |"]
+    for path in sorted(runs.rglob("SHA256SUMS")):
+        config = json.loads(path.with_name("config.json").read_text())
+        groups.setdefault((config["env_id"].rpartition(":")[2], config["exp_name"]), []).append(outcome(path.parent))
+    for (task, variant), found in groups.items():
+        columns = zip(zip(*found, strict=True), (",.0f", ",.0f", ".1%"), strict=True)
+        cells = [f"{np.median(x):{form}} ({min(x):{form}} to {max(x):{form}})" for x, form in columns]
+        lines.append(f"| {task} | {variant} | {len(found)} | {' | '.join(cells)} |")
+    return "\n".join([lines[0], "|---" * 6 + "|", *lines[1:]])
 
 
 def main() -> None:
@@ -53,7 +86,7 @@ def main() -> None:
         axes.set(title=task, xlabel="share of a test's episodes that violate", ylabel="mean return", xlim=(-0.05, 1.05))
     args.out.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(args.out, dpi=110)
-    print(args.out)
+    print(f"{table(args.runs)}\n\nThe plot is {args.out}.")
 
 
 if __name__ == "__main__":

@@ -23,11 +23,12 @@ def test_only_a_step_above_the_speed_limit_costs(body):
 
 
 @pytest.mark.slow
-def test_tests_under_a_limit_are_plotted(tmp_path, monkeypatch):
+def test_tests_under_a_limit_are_plotted_and_a_run_without_a_certificate_is_played(tmp_path, monkeypatch, capsys):
     train("sac_baseline", tmp_path / "run", env_id="cost_envs:Throttle-v0", cost_limit=0, total_timesteps=20)
     monkeypatch.setattr("sys.argv", ["speed_limits.py", "."])
     speed_limits.main()
     assert imageio.imread("figures/safety.png").std() > 10
+    assert "| Throttle-v0 | sac_baseline | 1 | 20 (20 to 20) |" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -82,7 +82,7 @@ def test_the_actor_is_held_to_its_prior_most_where_that_is_narrow_and_less_with_
     def pulled(updates, from_prior=True):
         before = parameters_to_vector(agent.policy.parameters()).detach()
         pac_bayes.mean, pac_bayes.from_prior, agent.updates = before + 1, from_prior, updates
-        pac_bayes.hold_near_prior(agent)
+        pb.hold_near_prior(agent, pac_bayes)
         return (parameters_to_vector(agent.policy.parameters()) - before).tolist()
 
     first = pulled(0)

@@ -2067,6 +2067,8 @@ class Run:
         progress, mean, excess = self.progress, float(returns.mean()), max(violating - tolerated, 0.0)
         of_costs = {"eval/violating": violating, "charts/multiplier": self.agent.multiplier}
         self.log({"eval/mean_return": mean} | ({} if self.args.cost_limit is None else of_costs))
+        if self.args.cost_limit is not None:
+            say(f"test at step {progress.step:,}: mean return {mean:,.5g}; {violating:.1%} of {len(returns):,} violate")
         progress.last["test"] = progress.step
         if (-excess, mean) >= (-progress.best_excess, progress.best_test[0]):
             progress.best_excess = excess

@@ -1261,6 +1261,8 @@ class Run:
         progress, mean, excess = self.progress, float(returns.mean()), max(violating - tolerated, 0.0)
         of_costs = {"eval/violating": violating, "charts/multiplier": self.agent.multiplier}
         self.log({"eval/mean_return": mean} | ({} if self.args.cost_limit is None else of_costs))
+        if self.args.cost_limit is not None:
+            say(f"test at step {progress.step:,}: mean return {mean:,.5g}; {violating:.1%} of {len(returns):,} violate")
         progress.last["test"] = progress.step
         if (-excess, mean) >= (-progress.best_excess, progress.best_test[0]):
             progress.best_excess = excess
@@ -1838,9 +1840,8 @@ def defaults_for(args: Args, kind: str, task: str, limit: int, features: int) ->
         steps = args.total_timesteps or values["total_timesteps"]
         values["update_frequency"] = every = min(max(steps // 50_000, 1), 4)  # few steps are dear: each gets an update
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
-        if values["n_step"] == 3 and args.batch_norm is not False and not args.layer_norm:
-            values["tau"] = 1.0  # such a sum and a BatchNorm keep learning stable with no target networks
-            values["batch_size"] = 128 if features <= 64 else 256
+        if values["n_step"] == 3 and features <= 64 and args.batch_norm is not False and not args.layer_norm:
+            values |= dict(tau=1.0, batch_size=128)  # such a sum and a BatchNorm do without target networks
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):

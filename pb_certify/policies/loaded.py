@@ -22,6 +22,7 @@ SYSTEM = (sysconfig.get_path("stdlib"), OURS, "/proc", "/sys", "/usr/share", "/u
 NOT_THE_USERS = re.compile(
     "|".join(f"^{re.escape(str(folder))}/" for folder in SYSTEM)
     + r"|[/.]((site|dist)-packages|__pycache__|(egg|dist)-info|(cache|config)/matplotlib)/|^/etc/os-release"
+    + (rf"|^{re.escape(os.path.abspath(sys.pycache_prefix))}/.*\.pyc$" if sys.pycache_prefix else "")
 )
 # Python does not see a C library open these. One counts as loaded if the user's code or an argument names it.
 READ_BY_C = re.compile(r"[^\0]{1,200}\.(onnx|ort|pt|pth|tflite|safetensors|engine|h5|hdf5|xml|mjb|urdf|fmu|parquet)")

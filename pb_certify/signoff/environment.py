@@ -60,8 +60,11 @@ class PlanEnv(gym.Env):
         if len(shapes) > 1 or any(env.action_space != self.action_space for env in others):
             plan.reject("[conditions]", "their spaces differ, so one policy can't be trained for all.")
         left = ", ".join(repr(need.name) for need in plan.requirements if need not in self.needs)
+        costs = " or ".join(repr(need.name) for need in self.needs)
         scope = f"over a mixture of the conditions ({', '.join(self.envs)}), and for no single one"
-        scope += f", with no cost for {left}" if left else ""
+        scope += f", where a cost is a breach of {costs}" if costs else ""
+        scope += f", leaving {left} untested" if left else ""
+        scope += f", by the plan whose SHA-256 begins {plan.sha256[:12]}"
         self.metadata = {"render_modes": [], "scope": scope}  # which PB-SAC's certificates repeat
         if left and not multiprocessing.parent_process():
             tell_once(f"note: only an at_most rate becomes a cost, so only the sign-off tests {left}.")

@@ -135,6 +135,10 @@ def signoff_lines(record: dict[str, Any], checks: list[Check]) -> str:
     for check, result in zip(checks, record["checks"], strict=True):
         lines.append(f"{check.verdict:<9}  {check.need.name} ({check.condition}), seen: {seen_in(check)[1]}")
         lines.append(f"{'':<11}{result['statement']}")
+    if record["verdict"] == "PASS" and record["min_episodes"] == 1 and not record["episodes_file"]:
+        lines.append(
+            "A check stops once it is clear, with its bound near the threshold: for margins, set min_episodes."
+        )
     if record["tries"] > 1:
         lines.append(f"This is one of {record['tries']} tries, and each has its own chance of a wrong PASS.")
     lines += [f"This also assumes that {doubt}." for doubt in record["assumptions"]]

@@ -8,6 +8,7 @@ import py_compile
 import runpy
 import shlex
 import shutil
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -67,6 +68,18 @@ def edit_and_seal(change, path="out/signoff.json"):
     change(record := read_json(Path(path)))
     Path(path).unlink()
     write_sealed(Path(path), record)
+
+
+@pytest.mark.slow
+def test_bytecode_that_python_caches_in_another_folder_is_not_the_users(tmp_path):
+    program = f"""import sys, wave, py_compile, numpy, gymnasium
+sys.pycache_prefix = {str(tmp_path)!r}
+py_compile.compile(sys.modules.pop("wave").__file__)
+from pb_certify.policies.loaded import watching_loads
+with watching_loads() as loaded:
+    import wave
+print(loaded.hashes)"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "{}\n"
 
 
 def test_a_loaded_file_is_in_the_record_and_a_replay_after_its_change_is_refused(capfd):

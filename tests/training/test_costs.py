@@ -1,6 +1,8 @@
 """Training within a cost limit, and the certificate on the share of episodes that pass it."""
 
+import hashlib
 import json
+import re
 import math
 from pathlib import Path
 
@@ -255,8 +257,10 @@ def test_a_plan_is_trained_for_exported_and_signed_off(tmp_path, capsys):
     wanted = plan(RATE + 'of = "cost"\nabove = 0', 'name = "quick"\nkind = "mean"\nat_least = 2\nmin = 0')
     wanted |= dict(max_violation_rate=0.05, cert_episodes=None)
     folder = train("pb_sac_continuous", tmp_path / "run", **THROTTLE | wanted)
-    assert "only the sign-off tests 'quick'" in capsys.readouterr().err
-    assert "a mixture of the conditions (low, high)" in read_json(folder / "certificate.json")["statement"]
+    said, statement = capsys.readouterr(), read_json(folder / "certificate.json")["statement"]
+    assert "only the sign-off tests 'quick'" in said.err and re.search(r"test at step .* 0.0% of \d+ violate", said.out)
+    assert "a mixture of the conditions (low, high)" in statement and "leaving 'quick' untested" in statement
+    assert hashlib.sha256(Path("plan.toml").read_bytes()).hexdigest()[:12] in statement
     assert export.cli(["run", "--env-id", "cost_envs:Throttle-v0", "--out", "policy.onnx"]) == 0
     for name in "run", "policy.onnx":
         assert signoff.cli(["plan.toml", "--policy", name, "--out-dir", f"of-{name}", "--workers", "0"]) == 0

@@ -22,14 +22,20 @@ def settled(script, env_id, **given):
 
 @each(BOX)
 def test_the_default_follows_the_runs_length_and_the_time_limit_and_not_the_task(script):
-    free = {"env_id", "run_dir", "batch_size"}
-    first, *others = (vars(settled(script, env_id)) for env_id in ("Humanoid-v5", "Ant-v5", "Swimmer-v5"))
+    free = {"env_id", "run_dir"}
+    first, *others = (vars(settled(script, env_id)) for env_id in ("Humanoid-v5", "Ant-v5", "HumanoidStandup-v5"))
     assert all({name for name in first if first[name] != other[name]} <= free for other in others)
     assert first.items() >= dict(n_atoms=51, unit_norm=True, update_frequency=4, n_step=3, final_policy="best").items()
     short = settled(script, "Humanoid-v5", total_timesteps=20_000)
     assert (short.update_frequency, short.n_step, short.learning_starts) == (1, 1, 1_000)
-    assert (first["tau"], first["batch_size"], settled(script, "Swimmer-v5").batch_size) == (1, 256, 128)
-    assert short.tau == settled(script, "Pendulum-v1").tau == settled(script, "Ant-v5", layer_norm=True).tau == 0.02
+    small = settled(script, "Swimmer-v5")
+    assert (first["tau"], first["batch_size"], small.tau, small.batch_size) == (0.02, 256, 1, 128)
+    for env_id, given in (
+        ("Pendulum-v1", {}),
+        ("Hopper-v5", dict(layer_norm=True)),
+        ("Hopper-v5", dict(total_timesteps=9)),
+    ):
+        assert settled(script, env_id, **given).tau == 0.02
     assert settled(script, "Pendulum-v1").n_step == 1
     assert vars(settled(script, "Ant-v5", preset="fast")) | dict.fromkeys([*free, "preset"]) == first | dict.fromkeys(
         [*free, "preset"]

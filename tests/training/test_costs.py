@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-import re
 import math
+import re
 from pathlib import Path
 
 import gymnasium as gym

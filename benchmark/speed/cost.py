@@ -129,6 +129,7 @@ def main() -> int:
             print(f"{run.speed(after):,.1f} steps/s; {run.seconds - run.seen[run.last()]:.0f} s after the last step")
             if peer:
                 print(f"{run.speed(after) / peer.speed(warm):.3f} times the peer's {peer.speed(warm):,.1f} steps/s")
+                print(f"the peer's peak memory was {peer.peak / 1e9:.2f} GB after {peer.last():,} steps")
             if bare:
                 seconds = bare.seconds / bare.steps * run.last()
                 print(f"{run.seconds / seconds:.2f} times the {seconds:.0f} s of as many bare steps")

@@ -39,5 +39,5 @@ def sepsis(hospital: int) -> gym.Env:
 
 
 gym.register("Hanging-v0", hanging, max_episode_steps=200)
-gym.register("LadenCart-v0", laden_cart, max_episode_steps=200)
-gym.register("Hospital-v0", sepsis, max_episode_steps=500)
+gym.register("LadenCart-v0", f"{__name__}:laden_cart", max_episode_steps=200)
+gym.register("Hospital-v0", f"{__name__}:sepsis", max_episode_steps=500)

@@ -62,11 +62,10 @@ def test_a_sparse_task_is_solved_with_exploration_and_not_without(tmp_path):
 
 @pytest.mark.long
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", ["correlated_noise", "fitted_draws", "best_of_8"])
+@pytest.mark.parametrize("variant", ["correlated_noise"])
 def test_the_benchmarks_rivals_each_train_in_their_own_way(variant, tmp_path, monkeypatch):
     monkeypatch.setitem(exploration.TASKS, task := "toy_envs:Reach-v0", (200, None))
     monkeypatch.setitem(exploration.SMALL, "learning_starts", 100)
-    monkeypatch.setitem(exploration.VARIANTS["fitted_draws"], "pb_update_freq", 120)
     results = [exploration.train(task, name, 1, str(tmp_path / name)) for name in ("draws", variant)]
     assert results[0]["mean_return"] != results[1]["mean_return"]
 

@@ -823,7 +823,8 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes, tester: "Tester") 
         for name in "actor_optimizer", "critic_optimizer":  # without its moments, Adam's first steps are far too long
             optimizer = getattr(agent, name)
             optimizer.load_state_dict(optimizer.state_dict() | {"state": state[name]["state"]})
-        if args.autotune and saved["args"]["autotune"]:
+        own_alpha = "alpha" in args.typed or args.alpha != saved["args"]["alpha"]
+        if args.autotune and saved["args"]["autotune"] and not own_alpha:
             agent.log_alpha.data.copy_(state["state_dict"]["log_alpha"])
         restored(agent.reward_scale, state["reward_scale"] | {"count": min(state["reward_scale"]["count"], 5_000)})
         taken.append("critics")

@@ -130,3 +130,9 @@ def test_critics_of_another_kind_are_not_said_to_be_taken(tmp_path, capsys):
     old = train("pb_sac_continuous", tmp_path / "old", layer_norm=True, **IDLE)
     train("pb_sac_continuous", tmp_path / "new", prior=str(old), **IDLE)
     assert "takes the policy, posterior\n" in capsys.readouterr().out
+
+
+def test_an_alpha_of_the_users_wins_over_the_priors(tmp_path, capsys):
+    old = train("pb_sac_continuous", tmp_path / "old", **IDLE)
+    new = train("pb_sac_continuous", tmp_path / "new", prior=str(old), alpha=0.5, **IDLE)
+    assert "critics" in capsys.readouterr().out and state(new)["log_alpha"].exp() == pytest.approx(0.5)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from pb_certify.bounds import episodes_for_tail
+from pb_certify.certificate.assumptions import OfFiles, OfLogs
 from pb_certify.errors import flag, refuse
 
 FLOOR_FLAGS = (
@@ -15,7 +16,7 @@ WORST_FLAG = "give --return-max, the worst that an episode can have"
 
 
 @dataclasses.dataclass(kw_only=True)
-class Claim:
+class Claim(OfLogs, OfFiles):
     """Where lower is better, outcomes are negated as they are read, so that every bound is a lower one. `sign`,
     `ceiling` and `declared_floor` are in those terms, and the fields in the user's."""
 
@@ -43,18 +44,6 @@ class Claim:
     """files: which way the outcome is good; with lower, --threshold is an upper limit"""
     count_missing_against: bool = False
     """files: count a missing outcome against each claim: as the worst where it would help, and else as the best"""
-    assume_independent: bool = False
-    """give a bound although one seed gave two episodes, or a file's episodes repeat; the statement says so"""
-    one_scenario: bool = False
-    """give a verdict although all episodes are the same; the statement says so"""
-    assume_one_policy: bool = False
-    """returns: they are all of one frozen policy, although they drift or a column names several"""
-    assume_complete: bool = False
-    """files: no episode was cut off or left out, although some have no end or their numbers have gaps"""
-    assume_step_rewards: bool = False
-    """files: each row has its own step's reward, although it looks like the episode's outcome"""
-    assume_recorded_probs: bool = False
-    """logs: the probabilities are the recorded ones with all their digits, although they look fitted or rounded"""
 
     @property
     def sign(self) -> int:

@@ -1,6 +1,6 @@
 """No PASS over a doubt: what is open is asked, and what speaks against an assumption withholds the bounds.
 
-Each has one flag, or key of a plan, that settles it.
+Each has one flag, or key of a plan, that settles it: see `assumptions.py`.
 """
 
 import dataclasses
@@ -14,31 +14,11 @@ from typing import Any
 import numpy as np
 
 from pb_certify.bounds import below_floor, fault_in
+from pb_certify.certificate.assumptions import ASSUMPTIONS
 from pb_certify.certificate.claim import Claim
 from pb_certify.certificate.record import Certificate
 from pb_certify.errors import flag, refuse
 
-# What a user takes on with each flag or key.
-OF_SIMULATORS = {
-    "assume_independent": "episodes are independent",
-    "one_scenario": "no other scenario matters",
-    "allow_forbidden_actions": "a forbidden action does what the simulator makes of it",
-    "assume_floor": "the floor holds in these conditions",
-    "allow_same_conditions": "the environment uses each condition's arguments",
-    "allow_unknown_arguments": "the environment uses every argument",
-    "allow_nan_observations": "a NaN in an observation is only a missing value",
-    "allow_changed_rewards": "the changed rewards are the ones that matter",
-    "allow_truncation": "an episode that the environment truncates is complete",
-    "allow_silent_last_step": "a last step that leaves a key out has nothing to report",
-    "allow_brief_events": "a flag that was raised matters only as far as `over` says",
-}
-ASSUMPTIONS = OF_SIMULATORS | {
-    "assume_one_policy": "all episodes are of one frozen policy, in an order that means nothing",
-    "assume_complete": "no episode was cut off, or left out for its outcome",
-    "assume_step_rewards": "each row has its own step's reward",
-    "assume_recorded_probs": "the probabilities are the recorded ones, with all their digits",
-    "assume_random_seed": "the seed was drawn at random",
-}
 BY_DEFINITION = "which must come from the reward's definition"
 RULED_OUT = ""
 Spelling = Callable[[str, Any], str]

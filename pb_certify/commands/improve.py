@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import tyro
 
+from pb_certify.certificate.assumptions import OfLearning
 from pb_certify.certificate.claim import check_claim, require_tail_episodes
 from pb_certify.certificate.record import Certificate
 from pb_certify.commands.exits import exit_codes
@@ -46,7 +47,7 @@ FILES = ("policy.pt", "action_probabilities.csv", "report.html", "certificate.js
 
 
 @dataclasses.dataclass
-class Args(Options):
+class Args(OfLearning, Options):
     """Improve on the policy behind a log, and certify the result. Exit code 0: done or PASS; 3: NOT SHOWN."""
 
     file: tyro.conf.Positional[str]
@@ -56,8 +57,6 @@ class Args(Options):
     _: dataclasses.KW_ONLY
     standalone: bool = False
     """certify a table that never leaves a choice to the logging policy; needs more episodes where actions are rare"""
-    assume_random_seed: bool = False
-    """--seed is one that an earlier run drew, although the episodes' ids follow their content"""
 
 
 def learn_policy(log: Log, taught: np.ndarray, args: LogSettings) -> tuple[StochasticPolicy, Learned]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tyro
 
+from pb_certify.certificate.assumptions import OfEpisodes, OfFiles, OfLogs, OfSimulators, assumptions_of
 from pb_certify.logs.settings import LogSettings
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ class Options(LogSettings):
 
 
 @dataclasses.dataclass
-class Args(Options):
+class Args(OfSimulators, Options):
     """Certify a lower bound on a policy's return.
 
     Exit code 0: done or PASS; 1: the environment failed; 2: bad input; 3: NOT SHOWN.
@@ -54,18 +55,6 @@ class Args(Options):
     target_prob_column: str = "target_prob"
     """logs: the column with the certified policy's probability of the logged action"""
     _: dataclasses.KW_ONLY
-    allow_forbidden_actions: bool = False
-    """policy: give a bound although the policy played actions that the mask forbids; the statement says so"""
-    assume_floor: bool = False
-    """policy: keep the floor although training, under other conditions, went below it; the statement says so"""
-    allow_unknown_arguments: bool = False
-    """policy: go on although the environment's code never names one of --env-kwargs; the statement says so"""
-    allow_nan_observations: bool = False
-    """policy: give a bound although an observation had NaN in it; the statement says so"""
-    allow_changed_rewards: bool = False
-    """policy: bound the rewards as a wrapper changes them; the statement says so"""
-    allow_truncation: bool = False
-    """policy: count an episode as complete although the environment truncated it early; the statement says so"""
     onnx_actions: Literal["env", "clip", "unit"] | None = None
     """policy: whether another library's ONNX graph gives the environment's actions, ones to clip, or -1 to 1"""
     onnx_keys: tuple[str, ...] = ()
@@ -82,14 +71,13 @@ class Args(Options):
 
 # The subjects that a setting is for, unless it is for all three.
 SETTINGS_FOR = {
-    "policy": "env_id env_kwargs max_episode_steps episodes workers allow_forbidden_actions assume_floor "
-    "allow_unknown_arguments allow_nan_observations allow_changed_rewards allow_truncation "
-    "onnx_actions onnx_keys onnx_inputs onnx_output",
+    "policy": "env_id env_kwargs max_episode_steps episodes workers onnx_actions onnx_keys onnx_inputs onnx_output",
     "policy or returns": "one_scenario",
     "returns": "column skip_empty assume_one_policy",
-    "returns or logs": "horizon decimal encoding sheet rows end_column group_column better return_max assume_complete "
-    "assume_step_rewards outcome_values count_missing_against",
+    "returns or logs": "horizon decimal encoding sheet rows end_column group_column better return_max outcome_values "
+    "count_missing_against",
     "logs": "estimate_behavior policy episode_column step_column state_column action_column reward_column "
-    "behavior_prob_column target_prob_column estimated_probs features report one_decision assume_recorded_probs "
-    "randomized compare_with",
+    "behavior_prob_column target_prob_column estimated_probs features report one_decision randomized compare_with",
 }
+for subjects, kind in {"policy": OfSimulators, "returns or logs": OfFiles, "logs": OfLogs}.items():
+    SETTINGS_FOR[subjects] += "".join(f" {key}" for key in assumptions_of(kind) if not hasattr(OfEpisodes, key))

@@ -10,9 +10,9 @@ import gymnasium as gym
 import numpy as np
 
 from pb_certify.bounds import below_floor, pilot_size
+from pb_certify.certificate.assumptions import OF_SIMULATORS
 from pb_certify.certificate.claim import FLOOR_FLAGS, declared_floor, require_tail_episodes
 from pb_certify.certificate.doubts import (
-    OF_SIMULATORS,
     Doubt,
     Question,
     as_flag,

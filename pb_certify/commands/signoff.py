@@ -14,6 +14,7 @@ from typing import Any
 
 import tyro
 
+from pb_certify.certificate.assumptions import OfFiles, assumptions_of
 from pb_certify.certificate.doubts import assumptions_behind
 from pb_certify.commands.exits import exit_codes
 from pb_certify.commands.output import drop_output
@@ -33,12 +34,12 @@ from pb_certify.tables.formats import file_of
 from pb_certify.tables.table import Layout
 
 FILES = ("episodes.csv", "report.html", "signoff.json")
-ABOUT_A_FILE = "assume_one_policy assume_complete assume_step_rewards assume_independent one_scenario".split()
+ABOUT_A_FILE = list(assumptions_of(OfFiles))
 Record = dict[str, Any]
 
 
 @dataclasses.dataclass
-class SignoffArgs(Layout):
+class SignoffArgs(OfFiles, Layout):
     """Check a plan's requirements in each of its conditions. Exit code 0: PASS; 2: bad input; 3: FAIL or NOT SHOWN."""
 
     plan: tyro.conf.Positional[str]
@@ -61,16 +62,6 @@ class SignoffArgs(Layout):
     """the condition of --replay, where the plan has several"""
     episodes_file: str | None = None
     """judge the recorded episodes in this file, a row an episode or a step, and play none"""
-    assume_one_policy: bool = False
-    """files: all episodes are of one frozen controller, although their outcomes drift"""
-    assume_complete: bool = False
-    """files: no episode was cut off or left out for its outcome, although some seem to be"""
-    assume_step_rewards: bool = False
-    """files: each row has its own step's value, although the column looks like a total"""
-    assume_independent: bool = False
-    """files: the episodes are independent, although some repeat"""
-    one_scenario: bool = False
-    """files: no other scenario matters, although all episodes are the same"""
 
 
 def holds_module(folder: Path, name: str) -> bool:

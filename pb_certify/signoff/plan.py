@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from pb_certify.certificate.doubts import OF_SIMULATORS
+from pb_certify.certificate.assumptions import OF_SIMULATORS
 from pb_certify.errors import refuse
 
 MOST_CHECKS, MOST_PLAN_BYTES, MOST_COUNTED = 1_000, 10**6, 10**7

@@ -11,7 +11,7 @@ from odd_worlds import graph, saved_policy
 from signoff_world import SAFE, episodes, exit_code, sign, write_plan
 
 from pb_certify import signoff
-from pb_certify.certificate.doubts import ASSUMPTIONS
+from pb_certify.certificate.assumptions import ASSUMPTIONS
 
 COLD = dict(kind="rate", of="heat", below=100, at_most=0.1)
 BURNS = dict(kind="beats", of="burnt", baseline="odd_worlds:off", min=0, max=1)

@@ -1340,6 +1340,7 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
             masks.append(mask)
             rewards.append(finite(reward))
             done = bool(terminated or truncated)
+        policy.observe(raw_obs, {})  # a simulator may diverge in its last step, where NaN breaks no limit
     except RunError as error:
         raise RunError(f"{error} (step {len(rewards) + 1} of the test episode with seed {seed_for(*key)})") from None
     timed_out = any((layer._elapsed_steps or 0) >= layer._max_episode_steps for layer in time_limits(env))

@@ -234,3 +234,19 @@ def test_the_scripts_and_the_package_give_the_same_episodes_the_same_bound_and_v
 @each(PB_SAC)
 def test_a_confidence_given_as_delta_is_refused(script, capsys):
     assert run(script, World, 2, delta=0.95, **VERDICT) is None and "0.05 gives 95%" in capsys.readouterr().err
+
+
+@each(PB_SAC)
+def test_nan_in_the_last_observation_of_one_counted_episode_gives_no_certificate(script, capsys):
+    class Diverges(World):
+        def step(self, action):
+            obs, reward, ended, *rest = super().step(action)
+            return (
+                obs * (np.nan if ended and self.np_random_seed == seed_for(1, "final", 1, 50) else 1),
+                reward,
+                ended,
+                *rest,
+            )
+
+    train(script, Path("run"), made(Diverges, script), 1, total_timesteps=30, pb_update_freq=0, **VERDICT)
+    assert "NaN" in capsys.readouterr().err and not Path("run/certificate.json").exists()

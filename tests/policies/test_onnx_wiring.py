@@ -55,6 +55,7 @@ def test_the_output_that_is_called_the_action_is_taken(run):
     assert "the action is the output actions" in certificate["statement"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("names", [("view", "linear_4", "sum_1"), ("actions", "mean_actions", "value")])
 def test_outputs_that_could_each_be_the_action_are_listed(names, run):
     for flags in [], ["--onnx-output", "none"]:

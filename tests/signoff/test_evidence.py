@@ -202,6 +202,7 @@ def test_a_second_writer_is_refused(run, capfd):
     assert "another process" in capfd.readouterr().err and Path("net.onnx").read_text() == "first"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_full_disk_leaves_nothing_and_the_retry_works(exists, monkeypatch):
     def full(*arguments):

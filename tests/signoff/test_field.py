@@ -31,6 +31,7 @@ def numbers(record):
     return [[check[key] for key in ("verdict", "log_wealth", "bound", "estimate")] for check in record["checks"]]
 
 
+@pytest.mark.slow
 def test_a_sorted_file_gives_the_shuffled_ones_wealth_and_bounds():
     rows = recorded(risk=0.04)
     shuffled = numbers(judged(rows, SAFE, EARNS))
@@ -57,6 +58,7 @@ def test_a_look_after_every_episode_gives_a_false_alarm_at_most_delta():
             assert (check.verdict == "FAIL") == (failures == needed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spoil, doubt",
     [
@@ -176,6 +178,7 @@ def refusal(capfd):
 STEPS, LAST_GAP = ["--rows", "steps"], dict(kind="rate", of="gap", over="last", below=0.5, at_most=0.1)
 
 
+@pytest.mark.slow
 def test_the_last_step_is_found_by_its_number_and_times_out_of_order_are_asked_about(refusal):
     rows = steps()
     in_order = judged(rows, LAST_GAP, flags=STEPS, code=3)

@@ -101,6 +101,7 @@ def test_one_scenario_gets_a_verdict_only_if_the_plan_allows_it():
     assert sign(SAFE | dict(at_most=0.01), **world("RareLoaf"), out="rare")["assumptions"] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", ["Ageing", "Ageless"])
 def test_a_short_limit_from_training_hides_nothing(env, refused, capfd):
     plan = world(env, saved_policy(env, max_episode_steps=10, env_kwargs={"rust": 2}))

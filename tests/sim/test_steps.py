@@ -42,6 +42,7 @@ def certify(env_id, form):
     return "policy", "odd_worlds:off", *world, "--episodes", 20, "--workers", 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind, form", [("", "six"), ("Checked", "six"), ("Bare", "six"), ("Adapted", "six"), ("", "twice")]
 )

@@ -31,6 +31,7 @@ def test_state_that_carries_over_withholds_every_bound_unless_it_is_assumed_away
     assert certificate["verdict"] == "PASS" and "independent (although one seed" in certificate["statement"]
 
 
+@pytest.mark.slow
 def test_one_scenario_gets_a_verdict_only_by_its_flag(run):
     words = *command("OneLoaf"), *JUDGED, 1
     assert "--one-scenario" in run(*words, code=3)["withheld"]
@@ -38,6 +39,7 @@ def test_one_scenario_gets_a_verdict_only_by_its_flag(run):
     assert "scenario" not in run(*command("RareLoaf", episodes=300), *JUDGED, 0)["statement"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["flags", "list", "method", "parts"])
 def test_a_mask_of_any_form_is_enforced(run, form):
     words = *command("Locked", "odd_worlds:one", form=form), *JUDGED, 3
@@ -50,6 +52,7 @@ def test_a_graph_that_is_never_shown_the_mask_is_held_to_it(run):
     assert "the mask forbids" in run(*command("Locked", always_one, form="method"), code=3)["withheld"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env, code", [("Ageing", 2), ("Ageless", 3)])
 def test_a_short_limit_from_training_gets_no_verdict(run, env, code):
     words = *command(env, saved_policy(env, max_episode_steps=10)), *JUDGED, 0
@@ -63,6 +66,7 @@ def test_training_below_the_floor_under_other_conditions_must_be_assumed_away(ru
     assert "an episode returned -9" in run(*words, "--assume-floor")["statement"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault", ["a step paid -9, below --reward-min", "an episode returned -9, below the floor of 0"]
 )
@@ -91,6 +95,7 @@ def test_a_masked_reward_is_no_number(run):
     assert run.text(*command("Blanks", form="reward"), code=1) == "" and "a reward of a masked value" in run.errors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share, clip", [(0, 0), (0.5, -8)])
 def test_with_no_floor_the_pilot_chooses_a_clip(run, share, clip):
     certificate = run(*command("Dip", share=share))
@@ -99,6 +104,7 @@ def test_with_no_floor_the_pilot_chooses_a_clip(run, share, clip):
     assert f"clipped as max(return, {clip})" in certificate["statement"]
 
 
+@pytest.mark.slow
 def test_a_clip_that_nobody_asked_for_hides_no_counted_episode(run):
     certificate = run(*command("Dip", episodes=900, share=0.005), code=3)
     assert (certificate["floor"], bounds(certificate)) == (0, [None, 4, None])
@@ -112,6 +118,7 @@ def test_one_refusal_lists_all_that_is_open(run):
     assert "--onnx-actions unit" in message and "needs a floor" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env, kwargs, code, seen, flag",
     [
@@ -134,6 +141,7 @@ def test_what_an_environment_speaks_against_stops_a_pass_until_its_flag_says_so(
     assert ("uses every argument" if "arguments" in flag else seen) in certificate["statement"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "env, kwargs",
     [
@@ -162,6 +170,7 @@ def test_a_duration_beyond_the_time_limit_is_asked_about(run):
     assert run(*words, "--max-episode-steps", 9)["mean_return"] == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["", "nested"])
 def test_a_policy_can_not_change_the_environment_through_what_it_is_shown(run, form):
     certificate = run(*command("Sharing", "odd_worlds:meddling", form=form), "--reward-min", -1)

@@ -45,6 +45,7 @@ def test_a_closed_pipe_ends_neither_training_nor_its_verdict():
         assert (process.stderr.read(), process.wait()) == (b"", 3)
 
 
+@pytest.mark.slow
 @each(SCRIPTS)
 def test_the_flags_of_a_sweep_and_of_cleanrl_are_taken(script, monkeypatch):
     words = "--track=True --cuda=False --shrink_rewards=false --capture-video True --save-model --num-envs 1 --seed=4"
@@ -54,6 +55,7 @@ def test_the_flags_of_a_sweep_and_of_cleanrl_are_taken(script, monkeypatch):
     assert (parsed(script, "--num-envs=3", monkeypatch) == 2) == (script != "ppo_baseline")
 
 
+@pytest.mark.slow
 @each(SCRIPTS)
 def test_help_is_in_groups_and_shows_the_defaults_of_the_default_command(script, monkeypatch, capsys):
     monkeypatch.setenv("COLUMNS", "120")

@@ -56,6 +56,7 @@ def test_a_cliff_is_avoided_and_both_claims_are_certified(tmp_path):
     assert max(column(tmp_path, "eval/violating")) > 0.1 and verify.cli([str(tmp_path)]) == 0
 
 
+@pytest.mark.slow
 def test_the_bound_on_violations_is_clopper_pearsons_and_a_pass_needs_both_claims(tmp_path, capsys):
     passed = coins(tmp_path / "a", 0, harm=0.02, threshold=0.4, max_violation_rate=0.1)
     over, count = passed["violations"]["episodes"], passed["episodes"]
@@ -158,6 +159,7 @@ def test_a_run_with_a_limit_that_is_made_longer_ends_as_one_that_was_that_long(t
     assert torch.equal(weights(part), weights(whole))
 
 
+@pytest.mark.slow
 @each([script for script in SCRIPTS if script not in ("pb_sac_discrete", "dqn_baseline")])
 def test_a_step_of_six_values_gives_its_cost(script, tmp_path):
     small = THROTTLE | dict(total_timesteps=100, cost_limit=0)

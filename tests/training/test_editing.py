@@ -83,6 +83,7 @@ def test_the_manual_has_its_edits():
 SOFTSIGN = "*norm, nn.ReLU(inplace=True)]", "*norm, nn.Softsign()]"
 
 
+@pytest.mark.slow
 def test_a_copy_goes_by_its_name_and_its_run_folder_holds_what_loads_its_policy(capsys):
     mine = copy_of(CONTINUOUS, SOFTSIGN)
     assert mine.main(mine.Args(**settings(CONTINUOUS, **SHORT))) == 0
@@ -113,6 +114,7 @@ def test_going_on_with_an_edited_script_says_so_and_keeps_both(edit, tmp_path, c
     assert [(folder / name).read_bytes() for name in ("script-120.py", "script.py")] == [same.SOURCE, mine.SOURCE]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("title", ["Another critic", "A second loss", "Prioritised replay"])
 def test_a_checkpoint_that_lacks_what_an_edit_added_or_has_more_is_refused(title, capsys):
     mine = copy_of(CONTINUOUS, *EDITS[title])
@@ -151,6 +153,7 @@ OWNER = """class Owner(nn.Module):
 def make_policy("""
 
 
+@pytest.mark.slow
 def test_a_module_with_an_optimiser_and_numbers_of_its_own_resumes_exactly():
     draw = "        batch = buffer.sample(args.batch_size, rng)\n"
     bonus = f"{draw}        batch = batch._replace(reward=batch.reward + self.owner.bonus(batch.obs))\n"
@@ -179,6 +182,7 @@ def test_an_attribute_that_no_checkpoint_can_hold_is_an_error_before_training(ca
     assert "at step 0, checkpoint.pt can't hold a torch.nn" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("value", ["0.0", "np.float32(0)", "np.zeros(2)", "torch.zeros(2)"])
 def test_an_attribute_of_any_usual_type_is_saved(value):
     counting = "        self.updates += 1\n"
@@ -197,6 +201,7 @@ def test_the_range_of_the_log_deviation_stands_once_for_acting_and_learning():
     assert actor.sample(actor(torch.tensor(obs).expand(99, 2)))[0].std(0).max() < 1e-3
 
 
+@pytest.mark.slow
 def test_a_weight_of_the_actor_outside_its_network_is_saved_and_certified():
     build = "        super().__init__(net, args, env)\n"
     gain = build, f"{build}        self.gain = nn.Parameter(torch.ones(()))\n"

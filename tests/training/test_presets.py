@@ -190,6 +190,7 @@ def test_the_categorical_loss_is_the_cross_entropy_to_the_smaller_targets_shifte
     assert agent.critic_loss(batch).item() == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @each(BOX)
 def test_hidden_units_keep_norm_1_and_the_saved_policy_is_the_actors_average(script, tmp_path):
     folder = train(script, tmp_path, preset="auto", final_policy="last", pb_update_freq=0, policy_lr=0.01, q_lr=0.01)
@@ -235,6 +236,7 @@ def test_an_ingredient_that_does_not_fit_is_refused(given, cause, tmp_path, caps
     assert cause in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @each(BOX)
 def test_at_a_tau_of_1_the_critics_learn_as_with_targets_that_are_copied_after_each_update(script, tmp_path):
     def head(name, **changes):

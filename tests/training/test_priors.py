@@ -51,6 +51,7 @@ def test_a_run_takes_the_policy_the_deviations_and_the_critics_and_resumes_witho
     assert read_json(new / "certificate.json")["mean_return"] > 17
 
 
+@pytest.mark.slow
 @each(PB_SAC)
 def test_no_counted_episode_is_one_that_the_priors_run_played_with_the_same_seed(script, tmp_path, monkeypatch):
     seeds, reset = [], Reach.reset
@@ -91,6 +92,7 @@ def test_the_actor_is_held_to_its_prior_most_where_that_is_narrow_and_less_with_
     assert not any(pulled(1_500)) and not any(pulled(0, from_prior=False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", ["format1", "release-0.2.0"])
 @each(PB_SAC)
 def test_a_run_of_an_earlier_release_gives_its_policy(script, release, tmp_path, capsys, monkeypatch):
@@ -126,6 +128,7 @@ def test_the_wasserstein_distance_is_that_of_two_diagonal_gaussians(tmp_path, mo
     assert column(folder, "pac_bayes/wasserstein") == [pytest.approx(0.005 * count**0.5, rel=1e-3)]
 
 
+@pytest.mark.slow
 def test_critics_of_another_kind_are_not_said_to_be_taken(tmp_path, capsys):
     old = train("pb_sac_continuous", tmp_path / "old", layer_norm=True, **IDLE)
     train("pb_sac_continuous", tmp_path / "new", prior=str(old), **IDLE)

@@ -90,6 +90,7 @@ def test_every_script_trains_with_short_seeds(script):
     assert (trained(script, "OldSeeds") / "policy.pt").exists()
 
 
+@pytest.mark.slow
 @each(SCRIPTS)
 def test_a_simulator_with_one_licence_is_enough(run, script):
     folder = trained(script, "Licensed", num_envs=1)

@@ -151,6 +151,7 @@ def test_every_episode_is_logged_with_its_raw_return_and_the_run_stops_at_total_
     assert column(tmp_path, "charts/episodes") == list(range(1, 13))
 
 
+@pytest.mark.slow
 def test_an_environment_without_a_time_limit_gets_one_and_says_so(tmp_path, capsys):
     train("sac_baseline", tmp_path, Constant, env_id=sac.Args.env_id, total_timesteps=1_000, learning_starts=990)
     assert column(tmp_path, "charts/episodic_length") == [1_000] and "--max-episode-steps" in capsys.readouterr().out

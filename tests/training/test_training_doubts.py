@@ -63,6 +63,7 @@ def assert_withheld(certificate, cause):
     assert cause in certificate["withheld"] and certificate["withheld"] in certificate["statement"]
 
 
+@pytest.mark.slow
 @each(PB_SAC)
 @pytest.mark.parametrize(("usual", "clip"), [(1.0, 0), (-3.0, -6)])
 def test_with_no_floor_returns_are_clipped_at_0_or_at_twice_the_pilots_lowest(script, usual, clip):
@@ -79,6 +80,7 @@ def test_a_counted_episode_below_a_clip_that_nobody_asked_for_withholds_the_boun
     assert_withheld(final, "returned -5")
 
 
+@pytest.mark.slow
 @each(PB_SAC)
 @pytest.mark.parametrize("floor", [dict(return_min=0), dict(reward_min=0), dict(reward_min=-10, return_min=0)], ids=str)
 @pytest.mark.parametrize(
@@ -94,6 +96,7 @@ def test_a_run_that_is_made_longer_remembers_any_episode_that_broke_the_floor(sc
     assert_withheld(later, "-1000")
 
 
+@pytest.mark.slow
 @each(PB_SAC)
 def test_no_later_attempt_passes_once_one_has_seen_a_cliff(script):
     stopping = dict(stop_when_certified=True, eval_frequency=6, **VERDICT)
@@ -236,6 +239,7 @@ def test_a_confidence_given_as_delta_is_refused(script, capsys):
     assert run(script, World, 2, delta=0.95, **VERDICT) is None and "0.05 gives 95%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @each(PB_SAC)
 def test_nan_in_the_last_observation_of_one_counted_episode_gives_no_certificate(script, capsys):
     class Diverges(World):

@@ -302,7 +302,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
             if progress.is_due("cycle", args.pb_update_freq):
                 pac_bayes.cycle(agent, certifier, run)  # fit the posterior, bound its return, and inject a sample
             if run.test_is_due():
-                returns, violating = tester.evaluate(run.policy, progress)
+                returns, violating = tester.evaluate(run)
                 if args.cost_limit is not None:
                     agent.weigh_costs(buffer, too_many=violating > args.tolerated)
                 run.keep_if_best(returns, violating, args.tolerated)
@@ -1591,14 +1591,27 @@ class Tester:
             self.seen.doubts["--allow-changed-rewards"] = 'info["episode"]["r"] is not the sum of the rewards'
         return episodes
 
-    def evaluate(self, policy: Policy, progress: "Progress") -> tuple[np.ndarray, float]:
+    def played(self, job: Callable[..., Episodes], count: int, run: "Run") -> Episodes:
+        """In the order of their numbers, and not as they finish. A signal ends the run meanwhile."""
+        parts = []
+        if self.workers:
+            shares = np.array_split(np.arange(count), min(self.args.pb_workers, count))
+            parts = self.workers.map(job, [share.tolist() for share in shares], run.stop_if_signalled)
+        else:
+            for start in tqdm(range(0, count, 20), "testing", leave=False, disable=None, unit_scale=20, delay=2):
+                run.stop_if_signalled()
+                parts.append(job(self.env, range(start, min(start + 20, count))))
+        return Episodes(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def evaluate(self, run: "Run") -> tuple[np.ndarray, float]:
         """A test that may choose the policy or the moment, and so is never counted: its returns, and the share of its
         episodes that pass --cost-limit."""
         args, limit, rate = self.args, self.args.max_episode_steps, self.args.max_violation_rate
+        progress, key = run.progress, (args.seed, "eval", run.progress.step)
+        job = functools.partial(play_episodes, policy=frozen(run.policy), key=key, horizon=limit)
 
         def test(count: int) -> tuple[np.ndarray, float]:
-            key = args.seed, "eval", progress.step
-            episodes = self.noted(play_episodes(self.env, range(count), policy, key, limit), limit)
+            episodes = self.noted(self.played(job, count, run), limit)
             violating = 0.0 if args.cost_limit is None else float(np.mean(episodes.costs > args.cost_limit))
             return discounted_returns(episodes.rewards, episodes.lengths, 1.0), violating
 
@@ -1627,20 +1640,12 @@ class Tester:
     def test(
         self, run: "Run", policy: Policy, key: tuple, count: int, horizon: int, posterior: Sequence[Tensor] = ()
     ) -> Episodes:
-        """The episodes of a certificate, in the order of their numbers and not as they finish."""
+        """The episodes of a certificate."""
         unseen = [self.args.prior_sha256] if self.args.prior else []  # by the prior's run, even with the same seed
         options: Data = dict(policy=frozen(policy), key=(self.args.seed, *key, *unseen), horizon=horizon)
         options["posterior"] = posterior
         job: Callable[..., Episodes] = functools.partial(play_episodes, **options)
-        parts = []
-        if self.workers:
-            shares = np.array_split(np.arange(count), min(self.args.pb_workers, count))
-            parts = self.workers.map(job, [share.tolist() for share in shares], run.stop_if_signalled)
-        else:
-            for start in tqdm(range(0, count, 20), "testing", leave=False, disable=None, unit_scale=20, delay=2):
-                run.stop_if_signalled()
-                parts.append(job(self.env, range(start, min(start + 20, count))))
-        episodes = self.noted(Episodes(*map(np.concatenate, zip(*parts, strict=True))), horizon)
+        episodes = self.noted(self.played(job, count, run), horizon)
 
         # Play some of them again in the training environment, and a trial: that shows a drift or a disturbed copy.
         picks, rewards = np.linspace(0, count - 1, 10, dtype=int), np.split(episodes.rewards, episodes.lengths.cumsum())

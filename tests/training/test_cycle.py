@@ -93,10 +93,12 @@ def test_without_injection_pb_sac_is_the_baseline_bit_for_bit(script, tmp_path):
 @pytest.mark.slow
 @each(PB_SAC[:1])  # both have the same Workers
 def test_the_number_of_workers_changes_nothing(script, tmp_path):
-    folders = [train(script, tmp_path / str(workers), pb_workers=workers) for workers in (0, 1, 2)]
+    folders = [train(script, tmp_path / str(workers), pb_workers=workers, eval_frequency=100) for workers in (0, 1, 2)]
     for name in "policy.pt", "posterior.pt":
         assert len({(folder / name).read_bytes() for folder in folders}) == 1, name
     assert certificates(folders[0]) == certificates(folders[1]) == certificates(folders[2])
+    tests = [[row for row in rows(folder) if "eval/mean_return" in row] for folder in folders]
+    assert tests[0] and tests[0] == tests[1] == tests[2]
 
 
 @pytest.mark.slow

@@ -108,11 +108,6 @@ def floor_questions(claim: Claim, names: str) -> list[str]:
     return [f"{flag(name)} needs {need}." for name in names.split() if getattr(claim, name) is not None][:1]
 
 
-def require_floor(claim: Claim, names: str) -> None:
-    for question in floor_questions(claim, names):
-        refuse(question)
-
-
 def require_tail_episodes(claim: Claim, count: int, grouped: bool = False) -> None:
     """A tail statement that was asked for by name must be possible."""
     for name in "quantile", "cvar":

@@ -316,8 +316,8 @@ class DiscretePolicy(nn.Module):
         return self.net(obs)
 
     def outputs(self, obs: Value) -> np.ndarray:
-        if self.reader.states:
-            return self.net.weight.data.numpy()[obs]  # type: ignore[operator]
+        if self.reader.states:  # self.net.weight, without the two slow lookups of nn.Module
+            return vars(self._modules["net"])["_parameters"]["weight"].data.numpy()[obs]
         with torch.inference_mode():
             return self(torch.as_tensor(obs, device=self.device)).numpy(force=True)
 

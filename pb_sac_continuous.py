@@ -93,7 +93,7 @@ class Args:
     cost_limit: float | None = None
     """learn to keep an episode's total info["cost"] at or below this"""
     max_violation_rate: float | None = None
-    """the final certificate must show that at most this share of episodes pass --cost-limit, which is 0 unless given"""
+    """the final certificate must show that at most this share of episodes exceed --cost-limit (0 unless given)"""
     stop_when_certified: bool = False
     """try for a certificate whenever a test looks good enough, and stop at the first PASS"""
     run_dir: str | None = None
@@ -1269,7 +1269,7 @@ def shortfalls(c: Certificate) -> list[str]:
     share, rate = violations.get("upper_bound"), violations.get("at_most")
     if rate is not None and not (share is not None and share <= rate):
         by = "withheld" if share is None else f"{percent_up(share)}, from {violations['episodes']:,} violations"
-        short.append(f"at most {100 * rate:g}% of episodes may pass the cost limit, and the bound is {by}")
+        short.append(f"at most {100 * rate:g}% of episodes may exceed the cost limit, and the bound is {by}")
     return short
 
 
@@ -1281,7 +1281,6 @@ def in_words(c: Certificate, args: Args, env: gym.Env) -> str:
     where += f" with {json.dumps(args.env_kwargs)}" if args.env_kwargs else ""
     changers = [type(layer).__name__ for layer in wrappers(env) if isinstance(layer, gym.RewardWrapper)]
     where += f", with rewards as changed by {' and '.join(changers)}" if changers else ""
-    where += f", {env.metadata['scope']}" if "scope" in env.metadata else ""
     discount = "undiscounted" if c["gamma"] == 1 else f"discounted by {c['gamma']}"
     what = f"the average return of {who} on {where} (up to {c['horizon']:,} steps, {discount})"
     what += f", clipped as max(return, {c['floor']:.12g})," if c["below_clip"] else ""
@@ -1299,6 +1298,7 @@ def in_words(c: Certificate, args: Args, env: gym.Env) -> str:
     if c["below_clip"] and c["lower_bound"] is not None:
         clipped = percent_up(c["below_clip"]["upper_bound"])
         text += f"; separately, at most {clipped} of episodes return less than {c['floor']:.12g}"
+    text += f". All this is {env.metadata['scope']}" if "scope" in env.metadata else ""
     if "delta_of_all" in c:
         text += f"; this is attempt {c['attempt']} of a run that tries until it passes, "
         text += f"and all of its attempts hold together with {confidence(c['delta_of_all'])} confidence"
@@ -1314,7 +1314,7 @@ def overheads(args: Args) -> str:
     parts = [f"{cycle:,} for a cycle every {args.pb_update_freq:,}"] if args.pb_update_freq else []
     parts += [f"{args.eval_episodes * limit:,} for a test every {args.eval_frequency:,}"] if args.eval_frequency else []
     parts += [f"{(pilot_size(count) + count) * limit:,} for a final certificate"]
-    return f"steps beside training, if episodes last their whole time: {'; '.join(parts)}"
+    return f"testing adds steps to those of training, at most: {'; '.join(parts)}"
 
 
 def report_cycle(c: Certificate, metrics: dict[str, float], run: "Run") -> None:
@@ -1353,7 +1353,7 @@ def report(c: Certificate, run: "Run") -> int:
         shown = [] if c["threshold"] is None else [f"reaches the threshold of {c['threshold']}"]
         clipped = ", for clipped returns," if shown and c["floor_source"] == "clipped" else ""
         if rate := c.get("violations", {}).get("at_most"):
-            shown.append(f"shows that at most {100 * rate:g}% of episodes pass the cost limit")
+            shown.append(f"shows that at most {100 * rate:g}% of episodes exceed the cost limit")
         elif "violations" in c:
             shown.append("is no verdict on the cost limit, which needs --max-violation-rate")
         say(f"PASS: the certificate{clipped} {', and '.join(shown)}.")
@@ -1605,7 +1605,7 @@ class Tester:
 
     def evaluate(self, run: "Run") -> tuple[np.ndarray, float]:
         """A test that may choose the policy or the moment, and so is never counted: its returns, and the share of its
-        episodes that pass --cost-limit."""
+        episodes that exceed --cost-limit."""
         args, limit, rate = self.args, self.args.max_episode_steps, self.args.max_violation_rate
         progress, key = run.progress, (args.seed, "eval", run.progress.step)
         job = functools.partial(play_episodes, policy=frozen(run.policy), key=key, horizon=limit)

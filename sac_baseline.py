@@ -568,8 +568,8 @@ class DiscretePolicy(nn.Module):
         return self.net(obs)
 
     def outputs(self, obs: Value) -> np.ndarray:
-        if self.reader.states:
-            return self.net.weight.data.numpy()[obs]  # type: ignore[operator]
+        if self.reader.states:  # self.net.weight, without the two slow lookups of nn.Module
+            return vars(self._modules["net"])["_parameters"]["weight"].data.numpy()[obs]
         with torch.inference_mode():
             return self(torch.as_tensor(obs, device=self.device)).numpy(force=True)
 
@@ -904,7 +904,7 @@ def play(env: gym.Env, policy: Policy, key: tuple, horizon: int) -> Episode:
 
 
 def evaluate(args: Args, env: gym.Env, policy: Policy, step: int) -> tuple[np.ndarray, float]:
-    """The returns of a test, on seeds that nothing else uses, and the share of its episodes that pass --cost-limit."""
+    """The returns of a test, on seeds that nothing else uses, and the share of episodes that exceed --cost-limit."""
     policy, keys = frozen(policy), [(args.seed, "eval", step, i) for i in range(args.eval_episodes)]
     episodes = (play(env, policy, key, args.max_episode_steps) for key in keys)
     returns, costs = np.array([(sum(episode.rewards), episode.cost) for episode in episodes]).T

@@ -94,7 +94,7 @@ def draw_bounds(axes: Axes, records: list[Record]) -> None:
         ("pac_bayes/paper_bound", "paper's bound (Eq. 9)", "-"),
     ):
         draw_mean(axes, [record.series(metric) for record in records], label, linestyle=style)
-    axes.set_ylabel(f"discounted return over {records[0].horizon} steps")
+    axes.set_ylabel(f"return over {records[0].horizon} steps, at the run's γ")
 
 
 def draw_mixing(axes: Axes, cycles: dict[str, list[Record]]) -> None:

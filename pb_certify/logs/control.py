@@ -57,7 +57,9 @@ def known_ratios(log: Log, state: np.ndarray, policy: np.ndarray, defers: bool =
         ratios = np.divide(policy, table + slack, np.zeros_like(table), where=table > 0)
         mean = np.ones(len(table)) if defers else (ratios * (table - slack)).sum(1)
         largest = np.maximum(ratios.max(1), defers) * (1 + 2 * EXACT)
-        assumption = f"the logging policy's probabilities depend on the {'group' if log.features else 'state'} alone"
+        assumption = (
+            f"the logging policy's probabilities depend on the {'matching rule' if log.features else 'state'} alone"
+        )
         return Ratios(taken, mean[state], largest[state], assumption)
     if len(log.labels["action"]) == 2 and "rounding" not in log.columns:
         other, possible = policy[state, 1 - action], logged < 1

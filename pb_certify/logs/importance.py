@@ -223,7 +223,8 @@ def log_certificate(
         if gain := certificate.improvement:  # one estimate, which the bound on the gain belongs to
             clipped = " in clipped returns" * (settings.clip_below is not None)
             certificate.notes.append(
-                f"{estimated}, and the policy's estimated gain{clipped} is {gain['estimate']:,.3g}."
+                f"{estimated}, and the policy's estimated gain{clipped} is {gain['estimate']:,.3g}. "
+                f"The bound on its own average rests on a noisier estimate, {sign * mean:,.5g}."
             )
         else:
             certificate.notes.append(f"{estimated}, and the policy's about {sign * mean:,.5g}.")

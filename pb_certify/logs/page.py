@@ -30,7 +30,7 @@ PLAINLY = {  # how an assumption starts, and that in a clinician's words; any ot
         "nothing that the file leaves out, such as how ill someone looked, affected both treatment and outcome",
     "the features were known before each action": "all that the rules use was known before the treatment was chosen",
     "the policy was chosen without these episodes": "the rules were chosen without looking at these cases",
-    CHANCES + "group alone": "all cases under one rule had the same chances of each treatment",
+    CHANCES + "matching rule alone": "all cases under one rule had the same chances of each treatment",
     CHANCES + "(?:state|features) alone": "the chance of each treatment depended only on the columns that were used",
     "the policy keeps the logging policy's choice wherever its table does not list it":
         "where the rules list no treatment, it is chosen as it was in the file",

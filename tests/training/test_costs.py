@@ -63,7 +63,7 @@ def test_the_bound_on_violations_is_clopper_pearsons_and_a_pass_needs_both_claim
     exact = pytest.approx(scipy.stats.beta.ppf(0.95, over + 1, count - over))
     assert over > 0 and passed["violations"] == dict(limit=0, episodes=over, upper_bound=exact, at_most=0.1)
     assert coins(tmp_path / "b", 3, harm=0.2, threshold=0.4, max_violation_rate=0.1)["verdict"] == "NOT SHOWN"
-    assert "NOT SHOWN: at most 10% of episodes may pass the cost limit, and the bound is 2" in capsys.readouterr().out
+    assert "NOT SHOWN: at most 10% of episodes may exceed the cost limit, and the bound is 2" in capsys.readouterr().out
     assert coins(tmp_path / "c", 3, threshold=0.9, max_violation_rate=0.1)["verdict"] == "NOT SHOWN"
     assert "NOT SHOWN: the certificate does not reach the threshold of 0.9, by 0.4" in capsys.readouterr().out
     assert coins(tmp_path / "d", 0, harm=1, cost_limit=1, max_violation_rate=0.1)["verdict"] == "PASS"

@@ -164,7 +164,7 @@ def test_a_logs_page_has_one_estimate_of_the_gain_in_the_files_own_names(opened,
     assert all(words in top for words in ["only as a set", "Side effects", "not tested against any other"])
     assert ("not a recommendation" in page.inner_text("body")) == (kind != "PASS")
     assert ("Too few cases" in top, "Hidden bias" in top) == (kind == "NOT SHOWN", kind == "ESTIMATE")
-    assert top.startswith("PASS: a certificate") == (kind == "PASS")
+    assert top.startswith("PASS, with a certificate") == (kind == "PASS")
     assert page.locator(".good").count() == (kind != "ESTIMATE") and "of 1 or less" not in page.inner_text("body")
     assumed = page.inner_text("#assumptions")
     assert "a yes or a no" in assumed and not any(word in assumed for word in ("policy", "logg", "episode"))

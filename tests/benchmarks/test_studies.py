@@ -10,6 +10,7 @@ import pytest
 from helpers import read_json, train
 
 from benchmark.learning import chains, related_tasks, speed_limits
+from benchmark.speed import race
 from benchmark.validity import false_passes, wasserstein
 
 
@@ -62,3 +63,16 @@ def test_the_wasserstein_study_knows_the_true_value_and_the_theorems_gap():
     assert truth - 0.01 < bounds["Certificate"] < truth + 0.002
     assert bounds["Wasserstein"] == pytest.approx(truth - 0.0173, abs=0.005)
     assert wasserstein.wasserstein_gap(0.1, 200) == pytest.approx(0.1 + 0.0865409, abs=1e-6)
+
+
+@pytest.mark.parametrize(("env_id", "low", "high"), [("Pendulum-v1", -2_000, -800), ("CartPole-v1", 8, 200)])
+def test_a_race_stops_training_when_its_time_is_up_and_plays_the_policy(env_id, low, high, monkeypatch):
+    monkeypatch.setattr(race, "EPISODES", 3)
+    result = race.run(env_id, "pb_sac", seed=1, seconds=0)
+    assert result["steps"] == 100 and low < result["mean_return"] < high
+
+
+def test_a_races_table_gives_the_median_and_the_range_of_each_contender():
+    runs = [("pb_sac", 5, 10), ("pb_sac", 1, 30), ("pb_sac", 2_000, 20), ("sbx", 7, 4_000)]
+    results = [dict(env_id="Task-v0", contender=name, mean_return=value, steps=steps) for name, value, steps in runs]
+    assert race.table(results).endswith("| Task-v0 | 5 (1 to 2,000) after 20 |  | 7 after 4,000 |")

@@ -1,0 +1,134 @@
+"""What PB-SAC has learned after five minutes of one core, beside Stable-Baselines3 and SBX. Needs the `peers` extra.
+
+    python benchmark/speed/race.py
+    python benchmark/speed/race.py --envs Walker2d-v5 --seeds 1 --seconds 60 --out runs/short_race.jsonl
+
+Each run is a new process with its library's defaults: a peer's SAC for Box actions, and its PPO for Discrete ones.
+The clock is that process's CPU time, so start-up, compiling, and PB-SAC's own tests and cycles all count. When the time
+is up, the latest deterministic policy plays the same 20 episodes; if PB-SAC's run ends sooner, its saved policy does.
+Results are appended to --out, and a second call makes only the runs that are missing.
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import importlib.util
+import io
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import gymnasium as gym
+
+from benchmark.launch import SUITES
+
+CONTENDERS = {"pb_sac": "PB-SAC", "stable_baselines3": "Stable-Baselines3", "sbx": "SBX"}
+EPISODES = 20
+Result = dict[str, Any]
+Trained = tuple[Callable[[Any], Any], int]  # a deterministic policy, and the steps that it learned from
+
+
+class TimeIsUp(Exception):
+    pass
+
+
+def train_ours(env_id: str, box: bool, seed: int, seconds: float) -> Trained:
+    script: Any = importlib.import_module("pb_sac_continuous" if box else "pb_sac_discrete")
+    log_losses = script.Run.log_losses
+
+    def log_and_watch(run: Any, losses: Any) -> None:
+        log_losses(run, losses)
+        if time.process_time() > seconds:
+            raise TimeIsUp(functools.partial(script.act, run.policy, info={}), run.progress.step)
+
+    watching = mock.patch.object(script.Run, "log_losses", log_and_watch)
+    with watching, tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        try:
+            script.main(script.Args(env_id=env_id, seed=seed, run_dir=folder, cuda=False))
+        except TimeIsUp as stopped:
+            return stopped.args
+        steps = json.loads(Path(folder, "certificate.json").read_text())["global_step"]
+        return functools.partial(script.load_policy(folder), info={}), steps
+
+
+def train_peer(library: str, env_id: str, box: bool, seed: int, seconds: float) -> Trained:
+    importlib.import_module("torch").set_num_threads(1)
+    model = getattr(importlib.import_module(library), "SAC" if box else "PPO")("MlpPolicy", env_id, seed=seed)
+    model.learn(10**9, callback=lambda *_: time.process_time() <= seconds)
+    return lambda obs: model.predict(obs, deterministic=True)[0], model.num_timesteps
+
+
+def run(env_id: str, contender: str, seed: int, seconds: float) -> Result:
+    env = gym.make(env_id)
+    train = train_ours if contender == "pb_sac" else functools.partial(train_peer, contender)
+    act, steps = train(env_id, isinstance(env.action_space, gym.spaces.Box), seed, seconds)
+    used, total = time.process_time(), 0.0
+    for episode in range(EPISODES):
+        obs, done = env.reset(seed=10**6 + episode)[0], False
+        while not done:
+            obs, reward, terminated, truncated, _ = env.step(act(obs))
+            total, done = total + float(reward), terminated or truncated
+    return dict(steps=steps, used=round(used), mean_return=round(total / EPISODES, 1))
+
+
+def cell(results: list[Result]) -> str:
+    if not results:
+        return ""
+    returns, steps = ([result[name] for result in results] for name in ("mean_return", "steps"))
+    spread = f" ({min(returns):,.0f} to {max(returns):,.0f})" * (len(returns) > 1)
+    return f"{statistics.median(returns):,.0f}{spread} after {statistics.median(steps):,.0f}"
+
+
+def table(results: list[Result]) -> str:
+    """Each cell has the median return, its range, and the median steps."""
+    lines = [f"| Task | {' | '.join(CONTENDERS.values())} |", "|---" * (1 + len(CONTENDERS)) + "|"]
+    for env_id in dict.fromkeys(result["env_id"] for result in results):
+        runs = [result for result in results if result["env_id"] == env_id]
+        cells = (cell([result for result in runs if result["contender"] == name]) for name in CONTENDERS)
+        lines.append(f"| {env_id} | {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--envs", nargs="+", default=SUITES["ten_tasks"][0])
+    parser.add_argument("--contenders", nargs="*", choices=CONTENDERS, default=[*CONTENDERS])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--seconds", type=float, default=300, help="of processor time for each run")
+    parser.add_argument("--out", type=Path, default=Path("runs/race.jsonl"))
+    args = parser.parse_args()
+    if not all(importlib.util.find_spec(library) for library in set(args.contenders) - {"pb_sac"}):
+        parser.error("the peers are not installed: pip install -e '.[peers]'")
+    if unknown := [env_id for env_id in args.envs if env_id not in gym.registry]:
+        parser.error(f"there is no environment {unknown[0]}")
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # the runs inherit it
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    args.out.touch()
+
+    def results() -> list[Result]:
+        recorded = [json.loads(line) for line in args.out.read_text().splitlines() if line.strip()]
+        return [result for result in recorded if result["seconds"] == args.seconds]
+
+    for seed, env_id, contender in itertools.product(args.seeds, args.envs, args.contenders):
+        job = dict(env_id=env_id, contender=contender, seed=seed, seconds=args.seconds)
+        if not any(job.items() <= result.items() for result in results()):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                result = job | pool.submit(run, **job).result()
+            with args.out.open("a") as file:
+                print(json.dumps(result), file=file)
+    print(table(results()))
+
+
+if __name__ == "__main__":
+    main()

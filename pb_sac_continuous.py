@@ -149,6 +149,8 @@ class Args:
     """count the entropy bonus in the critics' target"""
     n_atoms: int = AUTO
     """the critics give chances for this many values, and learn by cross-entropy; 0 for one value and squared error"""
+    action_weight: float = AUTO
+    """the critics multiply actions by this, so that many features do not drown them"""
     unit_norm: bool = AUTO
     """keep the weights into each hidden unit at norm 1, and give the actor an RMSNorm"""
     average_actor: bool = AUTO
@@ -266,7 +268,7 @@ DEFAULTS: dict[str, Data] = {
         total_timesteps=1_000_000, learning_starts=5_000, hidden_size=256, batch_size=256, tau=0.005, policy_lr=3e-4,
         n_step=1, update_frequency=1, alpha=0.2, target_entropy_scale=1.0, n_atoms=0, unit_norm=False, batch_norm=False,
         average_actor=False, norm_rewards=False, shrink_rewards=True, final_policy="last", pb_trajectories=100,
-        pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
+        action_weight=1.0, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width",
     ),
     "fast": dict(
         hidden_size=128, n_atoms=51, unit_norm=True, batch_norm=True, average_actor=True, norm_obs=True,
@@ -460,7 +462,7 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
-        hidden, inputs = args.hidden_size, features + actions
+        hidden, inputs, self.action_weight = args.hidden_size, features + actions, args.action_weight
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
@@ -474,7 +476,8 @@ class Critic(nn.Module):
         self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
+        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action, alpha=self.action_weight)
+        x = self.norm1(x).relu_()
         x = self.norm2(torch.addmm(self.b2, x, self.w2)).relu_()
         return x @ self.w3 + self.b3
 
@@ -811,7 +814,7 @@ def take_prior(folder: Path, agent: SAC, pac_bayes: PacBayes, tester: "Tester") 
         pac_bayes.std = parameters_to_vector(read_torch(folder / "posterior.pt")["std"].values()).to(pac_bayes.std)
         taken.append("posterior")
     saved = read_torch(folder / "checkpoint.pt") if (folder / "checkpoint.pt").exists() else {}
-    alike = "gamma", "norm_rewards"  # which set the unit of their values
+    alike = "gamma", "norm_rewards", "action_weight"  # which set the units of their values and inputs
     state = saved["parts"]["agent"] if saved.get("format") == CHECKPOINT_FORMAT else {"state_dict": {}}
     critics, ours = (
         {name: weight for name, weight in weights.items() if name.startswith(("critics", "targets"))}
@@ -2557,6 +2560,7 @@ def defaults_for(args: Args, limit: int, features: int) -> Data:
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
         if values["n_step"] == 3 and features <= 64 and args.batch_norm is not False and not args.layer_norm:
             values |= dict(tau=1.0, batch_size=128)  # such a sum and a BatchNorm do without target networks
+        values["action_weight"] = 4.0 if features > 64 else 1.0
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and args.autotune:
@@ -2677,7 +2681,7 @@ def check_settings(args: Args) -> None:
     require_memory(64 * args.batch_size * args.hidden_size, "An update", "lower --batch-size or --hidden-size")
     require(args, "update_frequency gradient_steps policy_frequency policy_updates", lambda x: x >= 1, "at least 1")
     require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
-    require(args, "policy_lr q_lr pb_init_std", lambda x: x > 0, "above 0")
+    require(args, "policy_lr q_lr action_weight pb_init_std", lambda x: x > 0, "above 0")
     require(args, "gamma alpha_decay pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
     require(args, "pb_trajectories pb_horizon cert_episodes", lambda x: x >= 1, "at least 1")

@@ -127,6 +127,8 @@ class Args:
     """count the entropy bonus in the critics' target"""
     n_atoms: int = AUTO
     """the critics give chances for this many values, and learn by cross-entropy; 0 for one value and squared error"""
+    action_weight: float = AUTO
+    """the critics multiply actions by this, so that many features do not drown them"""
     unit_norm: bool = AUTO
     """keep the weights into each hidden unit at norm 1, and give the actor an RMSNorm"""
     average_actor: bool = AUTO
@@ -200,7 +202,7 @@ DEFAULTS: dict[str, Data] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
         hidden_size=256, n_step=1, target_entropy_scale=0.5, n_atoms=0, unit_norm=False, batch_norm=False,
-        average_actor=False, norm_rewards=False,
+        average_actor=False, norm_rewards=False, action_weight=1.0,
     ),
     "box": dict(total_timesteps=1_000_000, target_entropy_scale=1.0),
     "vector": dict(
@@ -396,7 +398,7 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
-        hidden, inputs = args.hidden_size, features + actions
+        hidden, inputs, self.action_weight = args.hidden_size, features + actions, args.action_weight
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
@@ -410,7 +412,8 @@ class Critic(nn.Module):
         self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = self.norm1(torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action)).relu_()
+        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action, alpha=self.action_weight)
+        x = self.norm1(x).relu_()
         x = self.norm2(torch.addmm(self.b2, x, self.w2)).relu_()
         return x @ self.w3 + self.b3
 
@@ -1842,6 +1845,7 @@ def defaults_for(args: Args, kind: str, task: str, limit: int, features: int) ->
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
         if values["n_step"] == 3 and features <= 64 and args.batch_norm is not False and not args.layer_norm:
             values |= dict(tau=1.0, batch_size=128)  # such a sum and a BatchNorm do without target networks
+        values["action_weight"] = 4.0 if features > 64 else 1.0
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
@@ -1959,12 +1963,13 @@ def check_settings(args: Args, env: gym.Env) -> None:
     require(args, "q_init", math.isfinite, "a finite number")
     require(args, "update_frequency gradient_steps policy_frequency policy_updates", lambda x: x >= 1, "at least 1")
     require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
-    require(args, "policy_lr q_lr", lambda x: x > 0, "above 0")
+    require(args, "policy_lr q_lr action_weight", lambda x: x > 0, "above 0")
     require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
     for name in ("n_atoms", "unit_norm", "average_actor", "batch_norm", "layer_norm") if kind_of(env) != "box" else ():
         if getattr(args, name):
             raise BadInput(f"{flag(name)} is for Box actions.")
+    require(args, "action_weight", lambda x: x == 1 or kind_of(env) == "box", "1 unless the actions are a Box")
     require(args, "n_atoms", lambda x: x == 0 or 2 <= x <= 1_001, "0, or from 2 to 1,001")
     if args.n_atoms and not args.norm_rewards:
         raise BadInput("the atoms lie from -5 to 5, and need --norm-rewards: give that, or --n-atoms 0.")

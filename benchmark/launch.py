@@ -62,6 +62,7 @@ SUITES = {
         {
             "fast": "sac_baseline",
             "squared_error": "sac_baseline --n-atoms 0",
+            "light_actions": "sac_baseline --action-weight 1",
             "free_weights": "sac_baseline --no-unit-norm",
             "layer_norm": "sac_baseline --layer-norm",
             "latest_actor": "sac_baseline --no-average-actor",

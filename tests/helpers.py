@@ -28,7 +28,7 @@ SMALL = dict(
     num_minibatches=2, pb_update_freq=150, pb_trajectories=60, pb_horizon=8, pb_workers=0, cert_episodes=60,
 )  # fmt: skip
 # The default networks for Box actions take twice as long. A test that is about them gives a preset.
-PLAIN = dict(n_atoms=0, unit_norm=False, batch_norm=False, average_actor=False)
+PLAIN = dict(n_atoms=0, unit_norm=False, batch_norm=False, average_actor=False, action_weight=1.0)
 
 
 def fit_on_few_states(patch):

@@ -30,6 +30,7 @@ def test_the_default_follows_the_runs_length_and_the_time_limit_and_not_the_task
     assert (short.update_frequency, short.n_step, short.learning_starts) == (1, 1, 1_000)
     small = settled(script, "Swimmer-v5")
     assert (first["tau"], first["batch_size"], small.tau, small.batch_size) == (0.02, 256, 1, 128)
+    assert (first["action_weight"], small.action_weight) == (4, 1)
     for env_id, given in (
         ("Pendulum-v1", {}),
         ("Hopper-v5", dict(layer_norm=True)),
@@ -97,7 +98,7 @@ def test_cleanrl_and_paper_have_no_ingredient_of_fast(script):
         args = settled(script, "Humanoid-v5", preset=preset)
         assert (args.hidden_size, args.update_frequency, args.n_step, args.policy_updates) == (256, 1, 1, None)
         assert not (args.norm_obs or args.norm_rewards or args.n_atoms or args.unit_norm or args.batch_norm)
-        assert not (args.average_actor or args.eval_frequency)
+        assert not (args.average_actor or args.eval_frequency) and args.action_weight == 1
 
 
 def summed(episodes, count, size=100):

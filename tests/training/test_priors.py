@@ -129,8 +129,9 @@ def test_the_wasserstein_distance_is_that_of_two_diagonal_gaussians(tmp_path, mo
 
 
 @pytest.mark.slow
-def test_critics_of_another_kind_are_not_said_to_be_taken(tmp_path, capsys):
-    old = train("pb_sac_continuous", tmp_path / "old", layer_norm=True, **IDLE)
+@pytest.mark.parametrize("other", [dict(layer_norm=True), dict(action_weight=2.0)])
+def test_critics_of_another_kind_are_not_said_to_be_taken(other, tmp_path, capsys):
+    old = train("pb_sac_continuous", tmp_path / "old", **other, **IDLE)
     train("pb_sac_continuous", tmp_path / "new", prior=str(old), **IDLE)
     assert "takes the policy, posterior\n" in capsys.readouterr().out
 

@@ -71,10 +71,11 @@ def test_continuous_sac_losses_match_a_computation_row_by_row():
     assert agent.actor_loss(batch).item() == pytest.approx(-np.mean([value(s) for s in obs]), abs=1e-6)
 
 
-def test_each_critic_is_a_plain_network_on_the_observation_and_action():
-    critics, obs, action = sac_agent(Reach()).critics, torch.randn(5, 2), torch.rand(5, 2)
+@pytest.mark.parametrize("weight", [1, 4])
+def test_each_critic_is_a_plain_network_on_the_observation_and_the_weighted_action(weight):
+    critics, obs, action = sac_agent(Reach(), action_weight=weight).critics, torch.randn(5, 2), torch.rand(5, 2)
     for critic, q in zip(critics, critics(obs, action), strict=True):
-        hidden = (torch.cat([obs, action], 1) @ torch.cat([critic.w_obs, critic.w_action]) + critic.b1).relu()
+        hidden = (torch.cat([obs, weight * action], 1) @ torch.cat([critic.w_obs, critic.w_action]) + critic.b1).relu()
         assert torch.allclose(q, (hidden @ critic.w2 + critic.b2).relu() @ critic.w3 + critic.b3, atol=1e-6)
     assert not torch.allclose(*critics(obs, action))
 

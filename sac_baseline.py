@@ -413,8 +413,7 @@ class Critic(nn.Module):
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action, alpha=self.action_weight)
-        x = self.norm1(x).relu_()
-        x = self.norm2(torch.addmm(self.b2, x, self.w2)).relu_()
+        x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
         return x @ self.w3 + self.b3
 
 

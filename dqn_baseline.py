@@ -726,6 +726,9 @@ def with_video(env: gym.Env, run: "Run", cleanup: contextlib.ExitStack) -> gym.E
 def film_saved_policy(run: "Run") -> None:
     if isinstance(recorder := run.training_env, gym.wrappers.RecordVideo) and run.args.capture_video:
         recorder.name_prefix, recorder.episode_id = f"policy-{run.progress.step}", -1  # episode 0 is always recorded
+        if (mujoco := getattr(recorder.unwrapped, "mujoco_renderer", None)) and mujoco.camera_id == -1:  # a still one
+            with contextlib.suppress(KeyError):
+                mujoco.camera_id = mujoco.model.camera("track").id
         play(recorder, read_policy(run.dir / "policy.pt"), (run.args.seed, "video", 0), run.args.max_episode_steps)
         recorder.stop_recording()
 

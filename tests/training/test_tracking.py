@@ -121,6 +121,16 @@ def test_videos_are_made_without_a_screen_and_change_nothing(script, env_id, tmp
     assert torch.equal(weights(tmp_path / "run"), weights(train(script, tmp_path / "plain", **changes)))
 
 
+@pytest.mark.slow
+def test_the_film_of_the_saved_policy_follows_the_body(tmp_path):
+    def film(name, *words):
+        short = "--env-id Humanoid-v5 --total-timesteps 2 --max-episode-steps 2 --eval-frequency 0 --capture-video"
+        finish(start("sac_baseline", *short.split(), "--run-dir", str(tmp_path / name), *words, env={"DISPLAY": ""}))
+        return imageio.imread(next((tmp_path / name).glob("videos/policy-*.mp4")), index=0)
+
+    assert (film("default") == film("following", "--env-kwargs", '{"camera_name": "track"}')).all()
+
+
 def test_a_run_with_videos_can_be_resumed_and_keeps_the_earlier_ones(tmp_path):
     train("dqn_baseline", tmp_path, env_id="CartPole-v1", capture_video=True, total_timesteps=4)
     assert call("dqn_baseline", resume=str(tmp_path), total_timesteps=8) == 0

@@ -118,7 +118,7 @@ class Args:
     learning_starts: int = AUTO
     """steps of random actions before the first update"""
     tau: float = AUTO
-    """how far the target critics move towards the critics in one update; at 1 the critics are their own targets"""
+    """how far the target critics move towards the critics in one update"""
     target_network_frequency: int = 1
     """steps between updates of the target critics"""
     policy_lr: float = AUTO
@@ -150,7 +150,7 @@ class Args:
     n_atoms: int = AUTO
     """the critics give chances for this many values, and learn by cross-entropy; 0 for one value and squared error"""
     action_weight: float = AUTO
-    """the critics multiply actions by this, so that many features do not drown them"""
+    """the critics multiply actions by this, so that they learn sooner what an action does"""
     unit_norm: bool = AUTO
     """keep the weights into each hidden unit at norm 1, and give the actor an RMSNorm"""
     average_actor: bool = AUTO
@@ -262,7 +262,7 @@ GROUPS = dict(
     exp_name="logging", threads="hardware",
 )  # fmt: skip
 
-# A preset's row overrides "all". `defaults_for` adds what follows the run's length, the time limit and the sizes.
+# A preset's row overrides "all". `defaults_for` adds what follows the run's length and the time limit.
 DEFAULTS: dict[str, Data] = {
     "all": dict(
         total_timesteps=1_000_000, learning_starts=5_000, hidden_size=256, batch_size=256, tau=0.005, policy_lr=3e-4,
@@ -273,7 +273,7 @@ DEFAULTS: dict[str, Data] = {
     "fast": dict(
         hidden_size=128, n_atoms=51, unit_norm=True, batch_norm=True, average_actor=True, norm_obs=True,
         norm_rewards=True, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
-        final_policy="best",
+        action_weight=4.0, final_policy="best",
     ),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "paper": dict(
@@ -353,8 +353,7 @@ class SAC(nn.Module):
         super().__init__()
         self.args, self.policy = args, make_policy(args, env)
         self.critics = ContinuousCritics(args, env)
-        lagging = args.tau < 1 or args.target_network_frequency > 1
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train() if lagging else self.critics
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False).train()
         self.log_alpha = nn.Parameter(torch.tensor(args.alpha).log(), requires_grad=args.autotune)
         self.to(args.device)
         statistics = {id(buffer): buffer for buffer in self.policy.buffers()}  # which the average shares
@@ -428,7 +427,7 @@ class SAC(nn.Module):
                 window = min(self.updates / 20 + args.policy_frequency, 1_000)  # the last twentieth of the updates
                 move_towards(self.average, self.policy, args.policy_frequency / window)
 
-        if self.targets is not self.critics and progress.step % args.target_network_frequency < args.update_frequency:
+        if progress.step % args.target_network_frequency < args.update_frequency:
             move_towards(self.targets, self.critics, args.tau)
 
     def weigh_costs(self, buffer: "ReplayBuffer", too_many: bool) -> None:
@@ -570,13 +569,11 @@ class GaussianActor(ContinuousPolicy):
         critics.train()  # only here: elsewhere a BatchNorm has its running statistics, and dropout is off
         if critics.batch_norm:  # in one batch, or the statistics would fit only one of the two (Bhatt et al., 2024)
             both = torch.cat([obs, next_obs]), torch.cat([batch.action, next_action])
-            q, next_q = critics(*both).split(size, dim=1)
-            next_q = next_q if targets is critics else targets(*both)[:, size:]
+            q, next_q = critics(*both)[:, :size], targets(*both)[:, size:]
         else:
             q, next_q = critics(obs, batch.action), targets(next_obs, next_action)
         critics.eval()
-        next_q = next_q.detach()
-        return q, next_q[expected(next_q).min(0).indices, torch.arange(size)], next_log_prob
+        return q, next_q[expected(next_q).min(0).indices, torch.arange(size)].detach(), next_log_prob
 
     def q_of(self, outputs: Tensor, critics: nn.Module, obs: Tensor) -> Tensor:
         """Q(s, pi(s)) for given outputs of the network, (B,): what the posterior is fitted to."""
@@ -2551,7 +2548,7 @@ def allowed_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def defaults_for(args: Args, limit: int, features: int) -> Data:
+def defaults_for(args: Args, limit: int) -> Data:
     """What the settings that were left open get, where episodes have up to `limit` steps."""
     cores, preset = allowed_cores(), args.preset.replace("auto", "fast")
     values: Data = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
@@ -2560,9 +2557,6 @@ def defaults_for(args: Args, limit: int, features: int) -> Data:
         steps = args.total_timesteps or values["total_timesteps"]
         values["update_frequency"] = every = min(max(steps // 50_000, 1), 4)  # few steps are dear: each gets an update
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
-        if values["n_step"] == 3 and features <= 64 and args.batch_norm is not False and not args.layer_norm:
-            values |= dict(tau=1.0, batch_size=128)  # such a sum and a BatchNorm do without target networks
-        values["action_weight"] = 4.0 if features > 64 else 1.0
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
     if preset == "cleanrl" and args.autotune:
@@ -2587,7 +2581,7 @@ def settled(args: Args, env: gym.Env) -> Args:
     if args.resume:
         return dataclasses.replace(args, **chosen)
     simulator, limit = type(env.unwrapped), time_limit(env)
-    values = defaults_for(args, args.max_episode_steps or limit or 1_000, flatdim(env.observation_space))
+    values = defaults_for(args, args.max_episode_steps or limit or 1_000)
     if rate := args.max_violation_rate:
         needed = episodes_for(rate, args.delta / 2 if args.stop_when_certified else args.delta)
         if needed > (args.cert_episodes or min(10**6, 10**8 // values["max_episode_steps"])):
@@ -2849,7 +2843,7 @@ def in_our_words(words: list[str]) -> list[str]:
 
 def read_flags(words: list[str]) -> Data:
     """The settings that a command line gives. Tyro shows a dataclass as one group, so each gets a view of `Args`."""
-    usual = defaults_for(Args(), 1_000, 17)
+    usual = defaults_for(Args(), 1_000)
     hidden = {field.name: (field.name, tyro.conf.Suppress[object], None) for field in dataclasses.fields(Args)}
     views, title = {title: dict[str, tuple](hidden) for title in GROUPS.values()}, "main"
     for field in dataclasses.fields(Args):

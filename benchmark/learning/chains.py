@@ -26,7 +26,7 @@ TASKS = "benchmark.learning.related_tasks"
 VARIANTS = ["nothing", "weights", "posterior", "reversed"]
 SMALL: dict[str, Any] = dict(
     total_timesteps=8_000, learning_starts=200, hidden_size=64, batch_size=128, eval_frequency=400, eval_episodes=8,
-    pb_update_freq=1_000, pb_trajectories=1, pb_horizon=25,
+    action_weight=1.0, pb_update_freq=1_000, pb_trajectories=1, pb_horizon=25,
 )  # fmt: skip
 
 

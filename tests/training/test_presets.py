@@ -23,20 +23,11 @@ def settled(script, env_id, **given):
 @each(BOX)
 def test_the_default_follows_the_runs_length_and_the_time_limit_and_not_the_task(script):
     free = {"env_id", "run_dir"}
-    first, *others = (vars(settled(script, env_id)) for env_id in ("Humanoid-v5", "Ant-v5", "HumanoidStandup-v5"))
+    first, *others = (vars(settled(script, env_id)) for env_id in ("Humanoid-v5", "Ant-v5", "Swimmer-v5"))
     assert all({name for name in first if first[name] != other[name]} <= free for other in others)
     assert first.items() >= dict(n_atoms=51, unit_norm=True, update_frequency=4, n_step=3, final_policy="best").items()
     short = settled(script, "Humanoid-v5", total_timesteps=20_000)
     assert (short.update_frequency, short.n_step, short.learning_starts) == (1, 1, 1_000)
-    small = settled(script, "Swimmer-v5")
-    assert (first["tau"], first["batch_size"], small.tau, small.batch_size) == (0.02, 256, 1, 128)
-    assert (first["action_weight"], small.action_weight) == (4, 1)
-    for env_id, given in (
-        ("Pendulum-v1", {}),
-        ("Hopper-v5", dict(layer_norm=True)),
-        ("Hopper-v5", dict(total_timesteps=9)),
-    ):
-        assert settled(script, env_id, **given).tau == 0.02
     assert settled(script, "Pendulum-v1").n_step == 1
     assert vars(settled(script, "Ant-v5", preset="fast")) | dict.fromkeys([*free, "preset"]) == first | dict.fromkeys(
         [*free, "preset"]
@@ -235,14 +226,3 @@ def test_a_fast_run_learns_and_still_logs_every_cycle(script, tmp_path):
 def test_an_ingredient_that_does_not_fit_is_refused(given, cause, tmp_path, capsys):
     train("sac_baseline", tmp_path / "run", code=2, preset="auto", **given)
     assert cause in capsys.readouterr().err and not (tmp_path / "run").exists()
-
-
-@pytest.mark.slow
-@each(BOX)
-def test_at_a_tau_of_1_the_critics_learn_as_with_targets_that_are_copied_after_each_update(script, tmp_path):
-    def head(name, **changes):
-        folder = train(script, tmp_path / name, preset="auto", total_timesteps=120, **changes)
-        return load(folder / "checkpoint.pt")["parts"]["agent"]["state_dict"]["critics.0.w3"]
-
-    shared, copied = head("shared", tau=1.0), head("copied", tau=1.0, target_network_frequency=2)
-    assert (shared - copied).abs().max() < 1e-5 < 1e-3 < (shared - head("lagging", tau=0.02)).abs().max()

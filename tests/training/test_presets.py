@@ -226,3 +226,14 @@ def test_a_fast_run_learns_and_still_logs_every_cycle(script, tmp_path):
 def test_an_ingredient_that_does_not_fit_is_refused(given, cause, tmp_path, capsys):
     train("sac_baseline", tmp_path / "run", code=2, preset="auto", **given)
     assert cause in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@each(BOX)
+def test_the_targets_lag_behind_the_critics_unless_tau_is_1(script, tmp_path):
+    def lag(tau):
+        folder = train(script, tmp_path / str(tau), preset="auto", total_timesteps=120, tau=tau)
+        state = load(folder / "checkpoint.pt")["parts"]["agent"]["state_dict"]
+        return (state["critics.0.w3"] - state["targets.0.w3"]).abs().max()
+
+    assert lag(1.0) < 1e-6 < 1e-3 < lag(0.02)

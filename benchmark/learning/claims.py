@@ -91,8 +91,8 @@ def judged(presets: dict[str, list[Record]], exploration: list[dict[str, Any]]) 
         (HUMANOID, "It is better on Humanoid", 0),
     ):
         yield from ((claim, preset, beats(ours, sac, by)) for preset, ours, sac in on(task) if preset != "paper")
-    yield "The posterior guides exploration, by injection", "plain", explores(exploration, "injection")
-    yield "It does so under --pb-explore, which is ours", "plain", explores(exploration, "draws")
+    yield "The posterior guides exploration, by injection", "small", explores(exploration, "injection")
+    yield "It does so under --pb-explore, which is ours", "small", explores(exploration, "draws")
 
 
 def table(presets: dict[str, list[Record]], exploration: list[dict[str, Any]]) -> str:

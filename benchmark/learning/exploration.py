@@ -45,7 +45,7 @@ SMALL: dict[str, Any] = dict(
     eval_frequency=4_000, eval_episodes=5, log_frequency=1_000, checkpoint_frequency=10**6, threads=1, cuda=False,
     pb_workers=0, pb_update_freq=0, pb_trajectories=1, pb_horizon=10, pb_explore=0, pb_lambda=0,
 )  # fmt: skip
-FOR_BOX: dict[str, Any] = dict(n_atoms=0, unit_norm=False, average_actor=False, layer_norm=True)
+FOR_BOX: dict[str, Any] = dict(n_atoms=0, unit_norm=False, average_actor=False, layer_norm=True, action_weight=1.0)
 SHARE = 0.5
 VARIANTS: dict[str, dict[str, Any]] = {
     "sac": {},

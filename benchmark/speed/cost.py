@@ -1,4 +1,4 @@
-"""What one training run costs: time, steps a second and peak memory. Run it on an idle machine.
+"""What one training run costs: time, steps a second, the share of tests and peak memory. Run it on an idle machine.
 
     python benchmark/speed/cost.py pb_sac_continuous.py --env-id Humanoid-v5 --total-timesteps 45000
     python benchmark/speed/cost.py --bare icu_sepsis:Sepsis/ICU-Sepsis-v2 pb_sac_discrete.py
@@ -59,6 +59,7 @@ class Training:
         self.metrics = self.folder / "metrics.jsonl"
         self.position = self.metrics.stat().st_size if self.metrics.exists() else 0
         self.seen: dict[int, float] = {}  # the seconds after which each step was first logged
+        self.logged, self.testing = 0.0, 0.0  # the seconds until the latest row, and those in cycles and tests
         variables = list(itertools.takewhile(re.compile(r"\w+=").match, command))
         command = ["env", *variables, sys.executable, *command[len(variables) :]]
         self.process = psutil.Popen(command + ([] if place else ["--run-dir", folder]), process_group=0, **options)
@@ -81,11 +82,18 @@ class Training:
                 for line in file:
                     if line.endswith(b"\n"):
                         self.position += len(line)
-                        self.seen.setdefault(json.loads(line)["global_step"], self.seconds)
+                        self.note(json.loads(line))
         self.send(signal.SIGSTOP)
         with contextlib.suppress(psutil.NoSuchProcess):  # libraries that the processes share count once for each
             family = [self.process, *self.process.children(recursive=True)]
             self.peak = max(self.peak, sum(each.memory_info().rss for each in family))
+
+    def note(self, row: dict[str, Any]) -> None:
+        """A test is charged all the time since the row before its own, so also up to --log-frequency steps."""
+        self.seen.setdefault(row["global_step"], self.seconds)
+        if any(name.startswith(("pac_bayes/", "eval/", "final/")) for name in row):
+            self.testing += self.seconds - self.logged
+        self.logged = self.seconds
 
     def last(self) -> int:
         return max(self.seen, default=0)
@@ -127,6 +135,7 @@ def main() -> int:
         if run.process.returncode in (0, 3):
             print(f"\n{run.seconds:.0f} s for {run.last():,} steps; peak memory {run.peak / 1e9:.2f} GB")
             print(f"{run.speed(after):,.1f} steps/s; {run.seconds - run.seen[run.last()]:.0f} s after the last step")
+            print(f"{run.testing / run.seconds:.0%} of the time in cycles, tests and the certificate")
             if peer:
                 print(f"{run.speed(after) / peer.speed(warm):.3f} times the peer's {peer.speed(warm):,.1f} steps/s")
                 print(f"the peer's peak memory was {peer.peak / 1e9:.2f} GB after {peer.last():,} steps")

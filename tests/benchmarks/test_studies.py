@@ -1,5 +1,6 @@
 """The studies of costs and priors, at their smallest."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -10,6 +11,7 @@ import pytest
 from helpers import read_json, train
 
 from benchmark.learning import chains, related_tasks, speed_limits
+from benchmark.speed import cost as run_cost
 from benchmark.speed import race
 from benchmark.validity import false_passes, wasserstein
 
@@ -76,3 +78,13 @@ def test_a_races_table_gives_the_median_and_the_range_of_each_contender():
     runs = [("pb_sac", 5, 10), ("pb_sac", 1, 30), ("pb_sac", 2_000, 20), ("sbx", 7, 4_000)]
     results = [dict(env_id="Task-v0", contender=name, mean_return=value, steps=steps) for name, value, steps in runs]
     assert race.table(results).endswith("| Task-v0 | 5 (1 to 2,000) after 20 |  | 7 after 4,000 |")
+
+
+def test_a_runs_cost_counts_the_time_before_the_rows_of_cycles_tests_and_the_certificate(tmp_path):
+    rows = ["losses/alpha", "pac_bayes/kl_div", "eval/mean_return", "charts/episodic_return", "final/mean_return"]
+    with contextlib.ExitStack() as stack:
+        run = run_cost.Training(["-c", "pass", "--run-dir", str(tmp_path)], stack)
+        for power, name in enumerate(rows):
+            run.seconds += 10**power
+            run.note({"global_step": 100, name: 0.0})
+    assert run.testing == 10_110 and run.seen == {100: 1}

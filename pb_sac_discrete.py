@@ -107,7 +107,7 @@ class Args:
     """log to Weights & Biases"""
 
     preset: Literal["auto", "fast", "cleanrl", "paper"] = "auto"
-    """auto and fast: keep the best policy; cleanrl: nothing rescaled; paper: Algorithm 1 as written"""
+    """auto and fast: learn sooner, keep the best policy; cleanrl: nothing rescaled; paper: Algorithm 1 as written"""
     hidden_size: int = AUTO
     """width of the two hidden layers"""
     gamma: float = AUTO
@@ -136,7 +136,7 @@ class Args:
     """N: the actor gets N updates after every N critic updates"""
     policy_updates: int | None = AUTO
     """give the actor this many updates each time, instead of N"""
-    n_step: int = 1
+    n_step: int = AUTO
     """steps whose rewards are summed in the critics' target"""
     alpha: float = AUTO
     """weight of the entropy bonus; with --autotune, its starting value"""
@@ -144,10 +144,12 @@ class Args:
     """without --autotune, alpha falls linearly to this fraction of itself"""
     autotune: bool = AUTO
     """tune alpha towards a target entropy"""
-    target_entropy_scale: float = 0.5
+    target_entropy_scale: float = AUTO
     """the target entropy, as a share of the most that a state allows"""
     backup_entropy: bool = AUTO
     """count the entropy bonus in the critics' target"""
+    layer_norm: bool = AUTO
+    """a LayerNorm after each hidden layer of the critics"""
     norm_rewards: bool = False
     """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
     shrink_rewards: bool = AUTO
@@ -249,12 +251,6 @@ class Args:
         return (self.max_violation_rate or 0) / 2
 
 
-# In --help, each of these settings opens a group.
-GROUPS = dict(
-    env_id="main", preset="learning", pb_update_freq="cycle", delta="certificate", env_kwargs="environment",
-    exp_name="logging", threads="hardware",
-)  # fmt: skip
-
 PAPER = dict(
     buffer_size=1_000_000, gamma=0.99, tau=0.005, batch_size=256, learning_starts=5_000, policy_lr=3e-4, q_lr=1e-3,
     anneal_lr=False, update_frequency=1, policy_frequency=2, alpha=0.2, alpha_decay=1.0, autotune=True,
@@ -265,7 +261,7 @@ DEFAULTS: dict[str, Data] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
         pb_trajectories=100, pb_prior="actor", pb_rollouts="posterior", pb_reward_range="width", pb_init_std=0.003,
-        hidden_size=256,
+        hidden_size=256, layer_norm=False, n_step=1, target_entropy_scale=0.5,
     ),
     "vector": dict(
         total_timesteps=60_000, buffer_size=100_000, learning_starts=1_000, batch_size=64, update_frequency=2,
@@ -285,6 +281,9 @@ DEFAULTS: dict[str, Data] = {
     ),
     "fast": dict(final_policy="best"),
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
+    "fast vector": dict(
+        hidden_size=128, layer_norm=True, batch_size=128, tau=0.05, policy_lr=1e-3, alpha=0.01, target_entropy_scale=0.3
+    ),
     "cleanrl": dict(norm_obs=False, shrink_rewards=False),
     "cleanrl table": dict(backup_entropy=True),
     "cleanrl sepsis": dict(backup_entropy=False),
@@ -477,8 +476,13 @@ class DiscreteCritics(nn.ModuleList):
     """Twin Q-networks with an output for each action, or one table: twin tables that start equal stay equal."""
 
     def __init__(self, args: Args, env: gym.Env) -> None:
-        sizes = flatdim(env.observation_space), args.hidden_size, flatdim(env.action_space)
-        super().__init__([Table(env, args.q_init)] if kind_of(env) == "table" else [mlp(*sizes), mlp(*sizes)])
+        def network() -> nn.Module:
+            net = mlp(flatdim(env.observation_space), args.hidden_size, flatdim(env.action_space))
+            for place in (3, 1) if args.layer_norm else ():  # before each ReLU
+                net.insert(place, nn.LayerNorm(args.hidden_size))
+            return net
+
+        super().__init__([Table(env, args.q_init)] if kind_of(env) == "table" else [network(), network()])
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         """Q(s, a) of each critic, (critics, B)."""
@@ -2658,6 +2662,8 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
     values: Data = dict(threads=min(max(cores // 2, 1), 4), pb_workers=min(cores, 8) if cores > 1 else 0)
     for row in "all", kind, task, preset, f"{preset} {kind}", f"{preset} {task}":
         values |= DEFAULTS.get(row, {})
+    if (preset, kind) == ("fast", "vector"):
+        values["n_step"] = min(max(limit // 100, 1), 3)  # a sum is biased, and pays only over a long way
     if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
         values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
     if args.alpha is not AUTO:
@@ -2797,6 +2803,8 @@ def check_settings(args: Args, env: gym.Env) -> None:
     require(args, "q_init", math.isfinite, "a finite number")
     require(args, "update_frequency gradient_steps policy_frequency policy_updates", lambda x: x >= 1, "at least 1")
     require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
+    if args.layer_norm and kind_of(env) == "table":
+        raise BadInput("--layer-norm is for networks, and Discrete observations get a table.")
     require(args, "policy_lr q_lr pb_init_std", lambda x: x > 0, "above 0")
     require(args, "gamma alpha_decay pb_lambda pb_lambda_decay pb_explore", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
@@ -2954,6 +2962,13 @@ def in_our_words(words: list[str]) -> list[str]:
         elif name.removeprefix("no_") != "save_model":  # the policy is always saved
             ours.append(word)
     return ours
+
+
+# In --help, each of these settings opens a group.
+GROUPS = dict(
+    env_id="main", preset="learning", pb_update_freq="cycle", delta="certificate", env_kwargs="environment",
+    exp_name="logging", threads="hardware",
+)  # fmt: skip
 
 
 def read_flags(words: list[str]) -> Data:

@@ -159,9 +159,6 @@ class Args:
     typed: tuple[str, ...] = ()  # --resume checks these settings even if they equal a default
 
 
-# In --help, each of these settings opens a group.
-GROUPS = dict(env_id="main", hidden_size="learning", eval_frequency="test", env_kwargs="environment", exp_name="run")
-
 # Later rows override earlier ones: "all", the kind of environment, and the task.
 DEFAULTS: dict[str, Data] = {
     "all": dict(
@@ -1709,6 +1706,10 @@ def in_our_words(words: list[str]) -> list[str]:
         if name.removeprefix("no_") != "save_model":  # the policy is always saved
             ours.append(word)
     return ours
+
+
+# In --help, each of these settings opens a group.
+GROUPS = dict(env_id="main", hidden_size="learning", eval_frequency="test", env_kwargs="environment", exp_name="run")
 
 
 def read_flags(words: list[str]) -> Data:

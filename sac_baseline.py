@@ -134,9 +134,9 @@ class Args:
     average_actor: bool = AUTO
     """test and save a running average of the actor's weights"""
     batch_norm: bool = AUTO
-    """a BatchNorm after each hidden layer of the critics"""
-    layer_norm: bool = False
-    """a LayerNorm in its place. These five settings are for Box actions"""
+    """a BatchNorm after each hidden layer of the critics. These five settings are for Box actions"""
+    layer_norm: bool = AUTO
+    """a LayerNorm in its place"""
     norm_rewards: bool = AUTO
     """learn from rewards divided by the deviation of the running discounted return; logs stay raw"""
     shrink_rewards: bool = AUTO
@@ -176,6 +176,8 @@ class Args:
     """steps between checkpoints; each waits for the end of an episode"""
     threads: int = AUTO
     """torch threads in the training process: half of the cores allowed, at most 4"""
+    bfloat16: bool = AUTO
+    """the Box critics multiply in bfloat16: on where the processor gains from it. The actor is always float32"""
     cuda: bool = True
     """train networks on a CUDA device if there is one"""
     device: str = AUTO
@@ -189,9 +191,6 @@ class Args:
     typed: tuple[str, ...] = ()  # --resume checks these settings even if they equal a default
 
 
-# In --help, each of these settings opens a group.
-GROUPS = dict(env_id="main", preset="learning", eval_frequency="test", env_kwargs="environment", exp_name="run")
-
 PAPER = dict(
     buffer_size=1_000_000, gamma=0.99, tau=0.005, batch_size=256, learning_starts=5_000, policy_lr=3e-4, q_lr=1e-3,
     anneal_lr=False, update_frequency=1, policy_frequency=2, alpha=0.2, alpha_decay=1.0, autotune=True,
@@ -202,7 +201,7 @@ DEFAULTS: dict[str, Data] = {
     "all": PAPER | dict(
         checkpoint_frequency=20_000, log_frequency=100, action_mask=True, shrink_rewards=True, final_policy="last",
         hidden_size=256, n_step=1, target_entropy_scale=0.5, n_atoms=0, unit_norm=False, batch_norm=False,
-        average_actor=False, norm_rewards=False, action_weight=1.0,
+        layer_norm=False, average_actor=False, norm_rewards=False, action_weight=1.0,
     ),
     "box": dict(total_timesteps=1_000_000, target_entropy_scale=1.0),
     "vector": dict(
@@ -222,6 +221,9 @@ DEFAULTS: dict[str, Data] = {
     ),
     "fast": dict(final_policy="best"),
     "fast table": dict(final_policy="last"),  # a test's few episodes can't rank tables
+    "fast vector": dict(
+        hidden_size=128, layer_norm=True, batch_size=128, tau=0.05, policy_lr=1e-3, alpha=0.01, target_entropy_scale=0.3
+    ),
     "fast box": dict(
         hidden_size=128, n_atoms=51, unit_norm=True, batch_norm=True, average_actor=True, norm_obs=True,
         norm_rewards=True, policy_updates=1, policy_lr=1e-3, tau=0.02, alpha=0.01, target_entropy_scale=0.5,
@@ -398,7 +400,7 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
-        hidden, inputs, self.action_weight = args.hidden_size, features + actions, args.action_weight
+        hidden, inputs, self.args = args.hidden_size, features + actions, args
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
@@ -412,9 +414,10 @@ class Critic(nn.Module):
         self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action, alpha=self.action_weight)
-        x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
-        return x @ self.w3 + self.b3
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.args.bfloat16):
+            x = torch.addmm(self.b1, obs, self.w_obs).addmm(action, self.w_action, alpha=self.args.action_weight)
+            x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
+            return x @ self.w3 + self.b3
 
 
 class ContinuousCritics(nn.ModuleList):
@@ -426,7 +429,7 @@ class ContinuousCritics(nn.ModuleList):
         self.eval()
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return torch.stack([critic(obs, action) for critic in self])
+        return torch.stack([critic(obs, action) for critic in self]).float()
 
 
 class ContinuousPolicy(nn.Module):
@@ -541,8 +544,13 @@ class DiscreteCritics(nn.ModuleList):
     """Twin Q-networks with an output for each action, or one table: twin tables that start equal stay equal."""
 
     def __init__(self, args: Args, env: gym.Env) -> None:
-        sizes = flatdim(env.observation_space), args.hidden_size, flatdim(env.action_space)
-        super().__init__([Table(env, args.q_init)] if kind_of(env) == "table" else [mlp(*sizes), mlp(*sizes)])
+        def network() -> nn.Module:
+            net = mlp(flatdim(env.observation_space), args.hidden_size, flatdim(env.action_space))
+            for place in (3, 1) if args.layer_norm else ():  # before each ReLU
+                net.insert(place, nn.LayerNorm(args.hidden_size))
+            return net
+
+        super().__init__([Table(env, args.q_init)] if kind_of(env) == "table" else [network(), network()])
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         """Q(s, a) of each critic, (critics, B)."""
@@ -1777,7 +1785,7 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
     env = cleanup.enter_context(open_env(args, env_fn, **({"render_mode": "rgb_array"} if args.capture_video else {})))
     make_env = functools.partial(open_env, args, env_fn)
     check_env(args, env)
-    args = settled(args, env)
+    args = with_precision(settled(args, env))
     check_settings(args, env)
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
@@ -1845,6 +1853,8 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
         values["n_step"] = max(min(every - 1, limit // 300), 1)  # a sum is biased, and pays only over a long way
         values["learning_starts"] = min(steps // 20, 5_000)
         values |= dict(batch_norm=not args.layer_norm) | (dict(n_atoms=0) if args.norm_rewards is False else {})
+    if (preset, kind) == ("fast", "vector"):
+        values["n_step"] = min(max(limit // 100, 1), 3)  # a sum is biased, and pays only over a long way
     if preset == "cleanrl" and (values["autotune"] if args.autotune is AUTO else args.autotune):
         values["alpha"] = 1.0  # as in CleanRL, whose --alpha only counts without tuning
     if args.alpha is not AUTO:
@@ -1859,6 +1869,16 @@ def defaults_for(args: Args, kind: str, task: str, limit: int) -> Data:
         values["final_policy"] = "last"
     needs_tests = (args.final_policy or values["final_policy"]) == "best" or args.cost_limit is not None
     return values | {"eval_frequency": seldom if needs_tests else 0}
+
+
+def with_precision(args: Args) -> Args:
+    """Products in bfloat16 are faster with AVX512-BF16, no faster with AMX, and emulated on other processors, where a
+    resumed run does without them. They have three digits: enough for logits, and too few for a value."""
+    able = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    if args.bfloat16 and not (args.resume or (able and args.n_atoms)):
+        raise BadInput("--bfloat16 is for critics with --n-atoms, on a processor with AVX512-BF16.")
+    wanted = args.n_atoms > 0 and not torch.cpu._is_amx_tile_supported() if args.bfloat16 is AUTO else args.bfloat16
+    return dataclasses.replace(args, bfloat16=able and wanted)
 
 
 def settled(args: Args, env: gym.Env) -> Args:
@@ -1954,10 +1974,12 @@ def check_settings(args: Args, env: gym.Env) -> None:
     require(args, "q_init", math.isfinite, "a finite number")
     require(args, "update_frequency gradient_steps policy_frequency policy_updates", lambda x: x >= 1, "at least 1")
     require(args, "n_step", lambda x: 1 <= x <= 1_000, "from 1 to 1,000")
+    if args.layer_norm and kind_of(env) == "table":
+        raise BadInput("--layer-norm is for networks, and Discrete observations get a table.")
     require(args, "policy_lr q_lr action_weight", lambda x: x > 0, "above 0")
     require(args, "gamma alpha_decay", lambda x: 0 <= x <= 1, "from 0 to 1")
     require(args, "alpha", lambda x: x > 0 or not args.autotune, "above 0 unless --no-autotune is given")
-    for name in ("n_atoms", "unit_norm", "average_actor", "batch_norm", "layer_norm") if kind_of(env) != "box" else ():
+    for name in ("n_atoms", "unit_norm", "average_actor", "batch_norm") if kind_of(env) != "box" else ():
         if getattr(args, name):
             raise BadInput(f"{flag(name)} is for Box actions.")
     require(args, "action_weight", lambda x: x == 1 or kind_of(env) == "box", "1 unless the actions are a Box")
@@ -2104,6 +2126,10 @@ def in_our_words(words: list[str]) -> list[str]:
         elif name.removeprefix("no_") != "save_model":  # the policy is always saved
             ours.append(word)
     return ours
+
+
+# In --help, each of these settings opens a group.
+GROUPS = dict(env_id="main", preset="learning", eval_frequency="test", env_kwargs="environment", exp_name="run")
 
 
 def read_flags(words: list[str]) -> Data:

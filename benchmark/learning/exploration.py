@@ -43,7 +43,8 @@ SMALL: dict[str, Any] = dict(
     preset="fast", hidden_size=64, batch_size=128, learning_starts=1_000, update_frequency=8, policy_frequency=1,
     policy_lr=3e-3, q_lr=3e-3, anneal_lr=False, tau=0.05, n_step=5, alpha=0.01, norm_obs=True, norm_rewards=True,
     eval_frequency=4_000, eval_episodes=5, log_frequency=1_000, checkpoint_frequency=10**6, threads=1, cuda=False,
-    pb_workers=0, pb_update_freq=0, pb_trajectories=1, pb_horizon=10, pb_explore=0, pb_lambda=0,
+    pb_workers=0, pb_update_freq=0, pb_trajectories=1, pb_horizon=10, pb_explore=0, pb_lambda=0, layer_norm=False,
+    target_entropy_scale=0.5,
 )  # fmt: skip
 FOR_BOX: dict[str, Any] = dict(n_atoms=0, unit_norm=False, average_actor=False, layer_norm=True, action_weight=1.0)
 SHARE = 0.5

@@ -70,7 +70,7 @@ def sac_state(parts: dict[str, Any], args: dict[str, Any], run: dict[str, Any]) 
         "targets", separate_critics(parts["targets"])
     )
     spread = parts.get("spread", dict(running=0.0, count=0, mean=0.0, var=0.0))
-    for_box = "layer_norm" in args
+    for_box = "n_atoms" in args
     spread = spread | ({"largest": 0.0} if for_box else {})
     return ({"average": None} if for_box else {}) | {
         "state_dict": weights,

@@ -6,7 +6,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import BOX, PB_SAC, ROOT, SCRIPTS, column, each, load, read_json, set_up, settings, train, weights
+from helpers import BOX, PB_SAC, ROOT, SCRIPTS, call, column, each, load, read_json, set_up, settings, train, weights
 
 import sac_baseline as sac
 from pb_certify.upgrade.settings import BEHAVED_BY
@@ -32,6 +32,26 @@ def test_the_default_follows_the_runs_length_and_the_time_limit_and_not_the_task
     assert vars(settled(script, "Ant-v5", preset="fast")) | dict.fromkeys([*free, "preset"]) == first | dict.fromkeys(
         [*free, "preset"]
     )
+
+
+@each(["pb_sac_discrete", "sac_baseline"])
+def test_the_default_for_a_discrete_network_follows_the_time_limit_and_leaves_tables_and_cleanrl_plain(script):
+    def recipe(env_id, **given):
+        args, env = set_up(script, env_id=env_id, **given)
+        layers = importlib.import_module(script).DiscreteCritics(args, env).modules()
+        return args.n_step, sum(isinstance(layer, torch.nn.LayerNorm) for layer in layers)
+
+    assert recipe("CartPole-v1") == recipe("Acrobot-v1") == (3, 4)
+    assert recipe("CartPole-v1", max_episode_steps=50) == (1, 4)
+    assert recipe("CartPole-v1", preset="cleanrl") == recipe("CartPole-v1", preset="paper") == (1, 0)
+    assert recipe("FrozenLake8x8-v1") == (1, 0)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_default_swings_acrobot_up_although_every_step_until_then_pays_the_same(tmp_path):
+    assert call("sac_baseline", env_id="Acrobot-v1", total_timesteps=20_000, threads=1, run_dir=str(tmp_path)) == 0
+    assert max(column(tmp_path, "eval/mean_return")) > -150
 
 
 @each(SCRIPTS)
@@ -78,7 +98,7 @@ def test_cleanrl_gives_the_settings_that_the_release_chose(script):
     """The stored runs were given a few small sizes, and had all else from the release's defaults."""
     config = read_json(STORED / script / "config.json")
     args = vars(settled(script, config["env_id"], preset="cleanrl"))
-    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha", "onednn"}
+    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha", "onednn", "bfloat16"}
     released = {name: value for name, value in (BEHAVED_BY[script] | config).items() if name in args.keys() - free}
     assert len(released) > 25 and args.items() >= released.items()
 
@@ -220,7 +240,8 @@ def test_a_fast_run_learns_and_still_logs_every_cycle(script, tmp_path):
         (dict(n_atoms=1), "--n-atoms must be"),
         (dict(n_atoms=51, norm_rewards=False), "need --norm-rewards"),
         (dict(layer_norm=True, batch_norm=True), "not both"),
-        (dict(env_id="CartPole-v1", layer_norm=True), "is for Box actions"),
+        (dict(env_id="CartPole-v1", batch_norm=True), "is for Box actions"),
+        (dict(env_id="FrozenLake-v1", layer_norm=True), "is for networks"),
     ],
 )
 def test_an_ingredient_that_does_not_fit_is_refused(given, cause, tmp_path, capsys):

@@ -233,8 +233,6 @@ class Args:
     """torch threads in the training process: half of the cores allowed, at most 4"""
     pb_workers: int = AUTO
     """rollout processes: one for each core allowed, at most 8; 0 plays in the training process"""
-    bfloat16: bool = AUTO
-    """the critics multiply in bfloat16: on where the processor gains from it. The actor is always float32"""
     cuda: bool = True
     """train networks on a CUDA device if there is one"""
     device: str = AUTO
@@ -330,7 +328,8 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
-                        agent.update(buffer, rng, progress)
+                        with fast_products():
+                            agent.update(buffer, rng, progress)
                         hold_near_prior(agent, pac_bayes)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
@@ -457,7 +456,7 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
-        hidden, inputs, self.args = args.hidden_size, features + actions, args
+        hidden, inputs, self.action_weight = args.hidden_size, features + actions, args.action_weight
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
@@ -471,10 +470,9 @@ class Critic(nn.Module):
         self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        with torch.autocast("cpu", torch.bfloat16, enabled=self.args.bfloat16):
-            x = torch.addmm(self.b1, obs, self.w_obs).addmm(action, self.w_action, alpha=self.args.action_weight)
-            x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
-            return x @ self.w3 + self.b3
+        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action, alpha=self.action_weight)
+        x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
+        return x @ self.w3 + self.b3
 
 
 class ContinuousCritics(nn.ModuleList):
@@ -486,7 +484,7 @@ class ContinuousCritics(nn.ModuleList):
         self.eval()
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return torch.stack([critic(obs, action) for critic in self]).float()
+        return torch.stack([critic(obs, action) for critic in self])
 
 
 class ContinuousPolicy(nn.Module):
@@ -920,6 +918,19 @@ class RewardScale:
         if self.args.norm_rewards:
             return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
         return self.power_of_ten
+
+
+@contextlib.contextmanager
+def fast_products() -> Iterator[None]:
+    """On AMD processors with AVX-512, oneDNN multiplies faster than MKL. To allow bfloat16 is how to ask torch for
+    oneDNN, which stays in float32 on those. With Intel's AMX it would round, and gain nothing."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, gains = matmul.fp32_precision, torch.cpu._is_avx512_bf16_supported()
+    matmul.fp32_precision = "bf16" if gains and not torch.cpu._is_amx_tile_supported() else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before  # a policy acts and is tested as certify.py will run it
 
 
 def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim.Adam:
@@ -2488,7 +2499,6 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
     make_env = functools.partial(open_env, args, env_fn)
     check_env(args, env)
     args = settled(fitted_to_prior(args, env) if args.prior and not args.resume else args, env)
-    args = with_precision(args)
     check_settings(args)
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
@@ -2570,16 +2580,6 @@ def defaults_for(args: Args, limit: int) -> Data:
     needs_tests = (args.final_policy or values["final_policy"]) == "best" or args.cost_limit is not None
     values["eval_frequency"] = often if args.stop_when_certified else seldom if needs_tests else 0
     return {"max_episode_steps": limit, "cert_episodes": min(max(200_000 // limit, 200), 1_000)} | values
-
-
-def with_precision(args: Args) -> Args:
-    """Products in bfloat16 are faster with AVX512-BF16, no faster with AMX, and emulated on other processors, where a
-    resumed run does without them. They have three digits: enough for logits, and too few for a value."""
-    able = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()
-    if args.bfloat16 and not (args.resume or (able and args.n_atoms)):
-        raise BadInput("--bfloat16 is for critics with --n-atoms, on a processor with AVX512-BF16.")
-    wanted = args.n_atoms > 0 and not torch.cpu._is_amx_tile_supported() if args.bfloat16 is AUTO else args.bfloat16
-    return dataclasses.replace(args, bfloat16=able and wanted)
 
 
 def settled(args: Args, env: gym.Env) -> Args:

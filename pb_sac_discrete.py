@@ -346,7 +346,8 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
-                        agent.update(buffer, rng, progress)
+                        with fast_products():
+                            agent.update(buffer, rng, progress)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
             tester.seen.note_training(episode.rewards)
@@ -900,6 +901,19 @@ class RewardScale:
         if self.args.norm_rewards:
             return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
         return self.power_of_ten
+
+
+@contextlib.contextmanager
+def fast_products() -> Iterator[None]:
+    """On AMD processors with AVX-512, oneDNN multiplies faster than MKL. To allow bfloat16 is how to ask torch for
+    oneDNN, which stays in float32 on those. With Intel's AMX it would round, and gain nothing."""
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, gains = matmul.fp32_precision, torch.cpu._is_avx512_bf16_supported()
+    matmul.fp32_precision = "bf16" if gains and not torch.cpu._is_amx_tile_supported() else before
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before  # a policy acts and is tested as certify.py will run it
 
 
 def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim.Adam:

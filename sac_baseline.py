@@ -273,7 +273,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
-                        with fast_products():
+                        with fast_products(args):
                             agent.update(buffer, rng, progress)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
@@ -800,12 +800,13 @@ class RewardScale:
 
 
 @contextlib.contextmanager
-def fast_products() -> Iterator[None]:
-    """On AMD processors with AVX-512, oneDNN multiplies faster than MKL. To allow bfloat16 is how to ask torch for
-    oneDNN, which stays in float32 on those. With Intel's AMX it would round, and gain nothing."""
+def fast_products(args: Args) -> Iterator[None]:
+    """On AMD processors with AVX-512, oneDNN multiplies all but small matrices faster than MKL. Torch calls it when
+    bfloat16 is allowed, and there it stays in float32. With Intel's AMX it would round, and gain nothing."""
     matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    before, gains = matmul.fp32_precision, torch.cpu._is_avx512_bf16_supported()
-    matmul.fp32_precision = "bf16" if gains and not torch.cpu._is_amx_tile_supported() else before
+    gains = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
+    before, large = matmul.fp32_precision, args.batch_size >= 256 and args.hidden_size >= 128
+    matmul.fp32_precision = "bf16" if gains and large else before
     try:
         yield
     finally:

@@ -233,6 +233,8 @@ class Args:
     """torch threads in the training process: half of the cores allowed, at most 4"""
     pb_workers: int = AUTO
     """rollout processes: one for each core allowed, at most 8; 0 plays in the training process"""
+    bfloat16: bool = AUTO
+    """the critics multiply in bfloat16: on where the processor gains from it. The actor is always float32"""
     cuda: bool = True
     """train networks on a CUDA device if there is one"""
     device: str = AUTO
@@ -328,8 +330,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
-                        with fast_products(args):
-                            agent.update(buffer, rng, progress)
+                        agent.update(buffer, rng, progress)
                         hold_near_prior(agent, pac_bayes)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
@@ -456,7 +457,7 @@ class Critic(nn.Module):
 
     def __init__(self, args: Args, features: int, actions: int) -> None:
         super().__init__()
-        hidden, inputs, self.action_weight = args.hidden_size, features + actions, args.action_weight
+        hidden, inputs, self.args = args.hidden_size, features + actions, args
 
         def weights(*shape: int, fan_in: int = hidden) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape).uniform_(-(fan_in**-0.5), fan_in**-0.5))  # as nn.Linear
@@ -470,9 +471,10 @@ class Critic(nn.Module):
         self.norm1, self.norm2 = (nn.LayerNorm(hidden) if args.layer_norm else norm(hidden) for _ in range(2))
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        x = torch.addmm(self.b1, obs, self.w_obs).addmm_(action, self.w_action, alpha=self.action_weight)
-        x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
-        return x @ self.w3 + self.b3
+        with torch.autocast("cpu", torch.bfloat16, enabled=self.args.bfloat16):
+            x = torch.addmm(self.b1, obs, self.w_obs).addmm(action, self.w_action, alpha=self.args.action_weight)
+            x = self.norm2(torch.addmm(self.b2, self.norm1(x).relu_(), self.w2)).relu_()
+            return x @ self.w3 + self.b3
 
 
 class ContinuousCritics(nn.ModuleList):
@@ -484,7 +486,7 @@ class ContinuousCritics(nn.ModuleList):
         self.eval()
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return torch.stack([critic(obs, action) for critic in self])
+        return torch.stack([critic(obs, action) for critic in self]).float()
 
 
 class ContinuousPolicy(nn.Module):
@@ -918,20 +920,6 @@ class RewardScale:
         if self.args.norm_rewards:
             return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
         return self.power_of_ten
-
-
-@contextlib.contextmanager
-def fast_products(args: Args) -> Iterator[None]:
-    """On AMD processors with AVX-512, oneDNN multiplies all but small matrices faster than MKL. Torch calls it when
-    bfloat16 is allowed, and there it stays in float32. With Intel's AMX it would round, and gain nothing."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    gains = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-    before, large = matmul.fp32_precision, args.batch_size >= 256 and args.hidden_size >= 128
-    matmul.fp32_precision = "bf16" if gains and large else before
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before  # a policy acts and is tested as certify.py will run it
 
 
 def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim.Adam:
@@ -2500,6 +2488,7 @@ def set_up(args: Args, env_fn: EnvFn | None, cleanup: contextlib.ExitStack) -> t
     make_env = functools.partial(open_env, args, env_fn)
     check_env(args, env)
     args = settled(fitted_to_prior(args, env) if args.prior and not args.resume else args, env)
+    args = with_precision(args)
     check_settings(args)
     torch.set_num_threads(args.threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
@@ -2581,6 +2570,16 @@ def defaults_for(args: Args, limit: int) -> Data:
     needs_tests = (args.final_policy or values["final_policy"]) == "best" or args.cost_limit is not None
     values["eval_frequency"] = often if args.stop_when_certified else seldom if needs_tests else 0
     return {"max_episode_steps": limit, "cert_episodes": min(max(200_000 // limit, 200), 1_000)} | values
+
+
+def with_precision(args: Args) -> Args:
+    """Products in bfloat16 are faster with AVX512-BF16, no faster with AMX, and emulated on other processors, where a
+    resumed run does without them. They have three digits: enough for logits, and too few for a value."""
+    able = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    if args.bfloat16 and not (args.resume or (able and args.n_atoms)):
+        raise BadInput("--bfloat16 is for critics with --n-atoms, on a processor with AVX512-BF16.")
+    wanted = args.n_atoms > 0 and not torch.cpu._is_amx_tile_supported() if args.bfloat16 is AUTO else args.bfloat16
+    return dataclasses.replace(args, bfloat16=able and wanted)
 
 
 def settled(args: Args, env: gym.Env) -> Args:

@@ -346,8 +346,7 @@ def main(args: Args, env_fn: EnvFn | None = None) -> int:
                 agent.reward_scale.update(reward - buffer.penalty * cost, terminated)
                 if progress.step % args.update_frequency == 0 and progress.step > args.learning_starts:
                     for _ in range(args.gradient_steps):
-                        with fast_products(args):
-                            agent.update(buffer, rng, progress)
+                        agent.update(buffer, rng, progress)
                 if progress.step % args.log_frequency == 0:
                     run.log_losses(agent.losses)
             tester.seen.note_training(episode.rewards)
@@ -901,20 +900,6 @@ class RewardScale:
         if self.args.norm_rewards:
             return max(math.sqrt(self.var), abs(self.mean) / 10) or 1.0  # returns that hardly vary must not grow huge
         return self.power_of_ten
-
-
-@contextlib.contextmanager
-def fast_products(args: Args) -> Iterator[None]:
-    """On AMD processors with AVX-512, oneDNN multiplies all but small matrices faster than MKL. Torch calls it when
-    bfloat16 is allowed, and there it stays in float32. With Intel's AMX it would round, and gain nothing."""
-    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    gains = torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
-    before, large = matmul.fp32_precision, args.batch_size >= 256 and args.hidden_size >= 128
-    matmul.fp32_precision = "bf16" if gains and large else before
-    try:
-        yield
-    finally:
-        matmul.fp32_precision = before  # a policy acts and is tested as certify.py will run it
 
 
 def adam(weights: Iterable[Tensor], lr: float, eps: float = 1e-8) -> torch.optim.Adam:

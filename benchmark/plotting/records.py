@@ -18,7 +18,7 @@ BINS = 40  # points on a return curve
 SECONDS = "seconds"  # a curve of the time spent training
 VERSION = "script_sha256"  # among a record's settings, where the run has a copy of its script
 # What may differ between runs of one experiment: where they ran, and what they wrote down.
-INCIDENTAL = """format versions env_id exp_name seed run_dir resume threads pb_workers cuda device onednn
+INCIDENTAL = """format versions env_id exp_name seed run_dir resume threads pb_workers cuda device bfloat16 onednn
     torch_deterministic track wandb_project_name wandb_entity capture_video checkpoint_frequency log_frequency
     default_limit""".split()
 

@@ -6,7 +6,9 @@ OF_ALL: dict[str, Any] = dict(
     default_limit=False, norm_obs=False, shrink_rewards=False, eval_frequency=0, eval_episodes=10, final_policy="last"
 )
 OF_SAC: dict[str, Any] = dict(n_step=1, norm_rewards=False, gradient_steps=1, cost_limit=None, layer_norm=False)
-OF_BOX: dict[str, Any] = dict(n_atoms=0, unit_norm=False, batch_norm=False, average_actor=False, action_weight=1.0)
+OF_BOX: dict[str, Any] = dict(
+    n_atoms=0, unit_norm=False, batch_norm=False, average_actor=False, action_weight=1.0, bfloat16=False
+)
 OF_PB_SAC: dict[str, Any] = dict(
     clip_below=None,
     stop_when_certified=False,

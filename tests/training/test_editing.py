@@ -165,8 +165,8 @@ def test_a_module_with_an_optimiser_and_numbers_of_its_own_resumes_exactly():
 
 
 def test_a_critics_dropout_is_on_in_its_loss_and_what_it_freezes_stays_frozen():
-    end = "        return x @ self.w3 + self.b3\n"
-    note = f"        MODES.add((self.training, self.w3.requires_grad))\n{end}"
+    end = "            return x @ self.w3 + self.b3\n"
+    note = f"            MODES.add((self.training, self.w3.requires_grad))\n{end}"
     start = "        norm = functools.partial(nn.BatchNorm1d"
     mine = copy_of(CONTINUOUS, (end, note), (start, f"        self.b2.requires_grad_(False)\n{start}"))
     mine.MODES = set()

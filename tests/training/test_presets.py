@@ -98,7 +98,7 @@ def test_cleanrl_gives_the_settings_that_the_release_chose(script):
     """The stored runs were given a few small sizes, and had all else from the release's defaults."""
     config = read_json(STORED / script / "config.json")
     args = vars(settled(script, config["env_id"], preset="cleanrl"))
-    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha", "onednn"}
+    free = {*settings(script), "preset", "run_dir", "env_kwargs", "pb_workers", "alpha", "onednn", "bfloat16"}
     released = {name: value for name, value in (BEHAVED_BY[script] | config).items() if name in args.keys() - free}
     assert len(released) > 25 and args.items() >= released.items()
 

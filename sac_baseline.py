@@ -1877,8 +1877,9 @@ def with_precision(args: Args) -> Args:
     able = args.device == "cpu" and torch.cpu._is_avx512_bf16_supported()
     if args.bfloat16 and not (args.resume or (able and args.n_atoms)):
         raise BadInput("--bfloat16 is for critics with --n-atoms, on a processor with AVX512-BF16.")
-    wanted = args.n_atoms > 0 and not torch.cpu._is_amx_tile_supported() if args.bfloat16 is AUTO else args.bfloat16
-    return dataclasses.replace(args, bfloat16=able and wanted)
+    large = args.batch_size >= 256 and args.hidden_size >= 128  # small products cost less than their conversion
+    gains = large and args.n_atoms > 0 and not torch.cpu._is_amx_tile_supported()
+    return dataclasses.replace(args, bfloat16=able and (gains if args.bfloat16 is AUTO else args.bfloat16))
 
 
 def settled(args: Args, env: gym.Env) -> Args:

@@ -26,6 +26,8 @@ def processor(monkeypatch):
         ({}, {}, True),
         ({}, dict(bfloat16=False), False),
         ({}, dict(n_atoms=0), False),
+        ({}, dict(batch_size=128), False),
+        ({}, dict(hidden_size=64), False),
         ({}, dict(preset="cleanrl"), False),
         ({}, dict(device="meta"), False),
         (dict(avx512_bf16=False), {}, False),
@@ -50,7 +52,7 @@ def test_bfloat16_is_refused_where_it_would_be_slow_or_coarse(script, able, n_at
 @each(BOX)
 @pytest.mark.parametrize("norm", [{}, dict(layer_norm=True)])
 def test_a_run_records_its_precision_and_keeps_it_for_the_critics_alone(script, norm, processor, tmp_path):
-    train(script, tmp_path, preset="fast", total_timesteps=160, **norm)
+    train(script, tmp_path, preset="fast", total_timesteps=110, batch_size=256, hidden_size=128, **norm)
     assert json.loads((tmp_path / "config.json").read_text())["bfloat16"] is True
     obs, action, logits, actions = torch.randn(64, 2), torch.rand(64, 2), [], []
     for able in True, False:

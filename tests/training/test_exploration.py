@@ -53,11 +53,16 @@ def test_certificates_stay_about_the_posterior_that_was_not_widened(script, tmp_
 
 
 @pytest.mark.slow
-def test_a_sparse_task_is_solved_with_exploration_and_not_without(tmp_path):
+def test_a_sparse_task_is_solved_more_often_with_exploration_than_without(tmp_path):
+    """About two seeds in three solve it with, and one in sixteen without. Which ones depends on the processor."""
     small = dict(env_id="toy_envs:Corridor-v0", preset="fast", total_timesteps=800, policy_lr=0.01, q_lr=0.01)
     small |= dict(alpha=0.002, tau=0.1, pb_update_freq=0, cert_episodes=1)
-    runs = [train("pb_sac_continuous", tmp_path / str(share), pb_explore=share, **small) for share in (0.5, 0)]
-    assert [round(read_json(run / "certificate.json")["mean_return"]) for run in runs] == [1, 0]
+
+    def solved(share, seed):
+        run = train("pb_sac_continuous", tmp_path / f"{share}_{seed}", pb_explore=share, seed=seed, **small)
+        return round(read_json(run / "certificate.json")["mean_return"])
+
+    assert sum(solved(0.5, seed) - solved(0, seed) for seed in range(1, 13)) >= 3
 
 
 @pytest.mark.long

@@ -155,6 +155,15 @@ def test_no_rounding_hides_a_failure_and_every_failure_is_drawn(opened):
     assert len(set(page.get_attribute("path.against", "d").split("M")[1:])) == 4
 
 
+def test_a_plot_has_its_highest_and_lowest_value_beside_it(opened):
+    rows = pd.DataFrame({"cost": np.random.default_rng(0).permutation(np.linspace(2.5, 1234.5, 300))})
+    sign(SAFE | dict(above=1), code=3, flags=["--episodes-file", save_steps(rows)])
+    page = opened("out/report.html")
+    assert page.locator(".scale span").all_inner_texts() == ["1,234", "1"]  # the dashed limit is the lowest
+    scale, plot = page.locator(".scale").bounding_box(), page.locator("figure svg").bounding_box()
+    assert (scale["y"], scale["height"]) == pytest.approx((plot["y"], plot["height"])) and scale["x"] < plot["x"]
+
+
 def trial(risks, count=600, lost=0.0):
     rng = np.random.default_rng(0)
     arm = rng.integers(len(risks), size=count)

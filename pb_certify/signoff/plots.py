@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 
 from pb_certify.certificate.requirement import Requirement
-from pb_certify.signoff.checks import Check, shown_value
+from pb_certify.signoff.checks import Check, shown_value, told_apart
 from pb_certify.signoff.judging import FieldCheck
 
 MOST_DOTS = 3_000  # of one kind in a plot; beyond that, those that would cover each other are drawn once
@@ -17,6 +17,7 @@ PERIODS = 24  # into which a whole record is cut
 class Plot:
     limit: float  # the height of the dashed line
     paths: dict[str, str]  # by their class
+    scale: list[str]  # the values at the top and at the bottom
     caption: str = ""
     axis: tuple[str, ...] = ()  # the first and the last time
     change: float | None = None  # where it began
@@ -35,12 +36,13 @@ def spread(values: np.ndarray, least: float, most: float) -> np.ndarray:
 
 
 def dots_of(check: Check, across: np.ndarray, part: slice = slice(None)) -> Plot:
-    heights, against = spread(np.append(check.raw[part], limit_of(check.need)), 88, 12), check.against()[part]
+    values = np.append(check.raw[part], limit := limit_of(check.need))
+    heights, against = spread(values, 88, 12), check.against()[part]
     places, paths = across + 1j * heights[:-1], {}
     for name, dots in ("others", places[~against]), ("against", places[against]):
         dots = dots if len(dots) <= MOST_DOTS else 4 * np.unique((dots / 4).round())
         paths[name] = "".join(f"M{dot.real:.4g} {dot.imag:.0f}h.01" for dot in dots)
-    return Plot(round(heights[-1]), paths)
+    return Plot(round(heights[-1]), paths, [told_apart(x, [limit], 4) for x in (values.max(), values.min())])
 
 
 def periods_of(check: FieldCheck, across: np.ndarray) -> Plot:
@@ -49,13 +51,14 @@ def periods_of(check: FieldCheck, across: np.ndarray) -> Plot:
     periods = [each for part in check.parts() if len(part) for each in np.array_split(part, len(part) // size or 1)]
     starts = np.cumsum([0, *map(len, periods[:-1])])
     edges, means = np.append(across[check.firsts[starts]], 990), np.array([each.mean() for each in periods])
-    heights = spread(np.append(means, check.need.threshold), 88, 12)
+    heights = spread(values := np.append(means, check.need.threshold), 88, 12)
     steps = (f"{a:.4g} {y:.1f}H{b:.4g}" for (a, b), y in zip(itertools.pairwise(edges), heights[:-1], strict=True))
     lowest, highest = (shown_value(check.need, float(x)) for x in (means.min(), means.max()))
     caption = f"The whole record: each period's {'rate' if check.need.kind == 'rate' else 'average'}"
     return Plot(
         round(heights[-1]),
         {"periods": f"M{'L'.join(steps)}"},
+        [shown_value(check.need, float(x)) for x in (values.max(), values.min())],
         f"{caption}, from {lowest} to {highest}. Dashed: the requirement.",
     )
 

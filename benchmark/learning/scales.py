@@ -79,10 +79,12 @@ def main() -> None:
     parser.add_argument("--scripts", nargs="+", choices=SCRIPTS, default=[*SCRIPTS])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=[*CASES])
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--steps", type=int, help="of each run, instead of each script's own few thousand")
     args = parser.parse_args()
+    length = {"total_timesteps": args.steps} if args.steps else {}
     print(f"| Script | {' | '.join(args.cases)} |\n" + "|---" * (1 + len(args.cases)) + "|")
     for script in args.scripts:
-        rows = ([learned(script, case, seed) for seed in args.seeds] for case in args.cases)
+        rows = ([learned(script, case, seed, **length) for seed in args.seeds] for case in args.cases)
         cells = [f"{statistics.median(row):.2f} ({min(row):.2f} to {max(row):.2f})" for row in rows]
         print(f"| {script} | {' | '.join(cells)} |", flush=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 from pb_certify.bounds import FROM_DEFINITION, below_floor, clopper_pearson
 from pb_certify.certificate.claim import SimulatorClaim, declared_floor, worst_case
 from pb_certify.certificate.doubts import Doubt, Settled, as_flag, settle, withhold
-from pb_certify.certificate.of_simulators import SimulatorCertificate
+from pb_certify.certificate.of_simulators import SimulatorCertificate, TrainingCertificate
 from pb_certify.certificate.requirement import Measure, Requirement
 from pb_certify.certificate.verdict import add_bounds, conclude
 from pb_certify.certificate.wording import confidence, round_up
@@ -145,6 +145,8 @@ def clip_by_pilot(certificate: SimulatorCertificate, pilot: np.ndarray, counted:
     if not below_floor(counted, clip):
         return []
     cure = "give the lowest possible reward or return, by --reward-min or --return-min, or choose a --clip-below"
+    if isinstance(certificate, TrainingCertificate) and certificate.cycle is not None:
+        cure = "a cycle plays only the start of an episode, so give the lowest possible reward, by --reward-min"
     return [f"an episode returned {counted.min():.8g}, below the value at which returns were clipped; {cure}"]
 
 

@@ -80,6 +80,14 @@ def test_a_counted_episode_below_a_clip_that_nobody_asked_for_withholds_the_boun
     assert_withheld(final, "returned -5")
 
 
+def test_a_cycle_below_its_clip_names_only_the_flag_that_helps():
+    world = paying({seed_for(1, "cycle", 1, 30): -5.0})
+    run(PB_SAC[0], world, 0, pb_update_freq=15, gamma=1.0, clip_below=0)
+    cycle = rows(Path("run"), "certificates.jsonl")[0]
+    assert_withheld(cycle, "returned -5")
+    assert [word for word in cycle["withheld"].split() if word.startswith("--")] == ["--reward-min"]
+
+
 @pytest.mark.slow
 @each(PB_SAC)
 @pytest.mark.parametrize("floor", [dict(return_min=0), dict(reward_min=0), dict(reward_min=-10, return_min=0)], ids=str)

@@ -36,7 +36,6 @@ def texts(docs: Path) -> dict[Path, str]:
     runs = {path.parent: read_file(path) for path in figures.rglob("runs.jsonl")}
     presets = {
         "auto": runs[figures],
-        "cleanrl": runs[figures / "cleanrl"],
         "paper": [run for run in runs[figures / "ablations"] if run.exp_name == "paper"],
     }
     explored = read_lines(figures / "exploration.jsonl")

@@ -1,5 +1,7 @@
 """certify.py and improve_offline.py as whole processes."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -64,9 +66,19 @@ def leave_with(command: Callable[[list[str]], int]) -> NoReturn:
         sys.exit(141)  # as a shell reports a closed pipe
 
 
+def collect_less_garbage() -> None:
+    """Searching the libraries' objects for it takes a quarter of a short command, much of that at the exit. This is
+    not for a command that runs the user's code, whose garbage may be large, or hold a file that is not yet flushed."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
+
+
 def certify_cli() -> NoReturn:
+    if sys.argv[1:2] in (["returns"], ["logs"]):
+        collect_less_garbage()
     leave_with(certify)
 
 
 def improve_cli() -> NoReturn:
+    collect_less_garbage()
     leave_with(Improve.cli)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from certify_helpers import FIXTURES, run_fixture, write  # noqa: F401
-from helpers import load, train
+from helpers import finish, load, start, train
 
 import certify
 from pb_certify.policies.spaces import describe_space
@@ -221,3 +221,19 @@ def test_a_policy_that_defers_needs_the_logging_action_and_a_simulator_tests_its
     with pytest.raises(ValueError, match="logging_action"):
         certify.load_policy("policy.pt")(0, {})
     assert "its table alone" in run("policy", "policy.pt", "--env-id", "Sepsis/ICU-Sepsis-v2", *FEW)["statement"]
+
+
+@pytest.mark.slow
+def test_a_controller_that_saves_its_notes_when_it_is_collected_gets_to_do_so():
+    Path("noting.py").write_text(
+        "class Agent:\n"
+        "    def __init__(self):\n"
+        "        self.itself = self\n"
+        "    def __call__(self, obs, info):\n"
+        "        return 0\n"
+        "    def __del__(self, write=open('notes.txt', 'wb', buffering=0).write):\n"
+        "        write(b'saved')\n"
+        "act = Agent()\n"
+    )
+    finish(start("certify", *"policy noting:act --env-id CartPole-v1 --episodes 20 --reward-min 0 --workers 0".split()))
+    assert b"saved" in Path("notes.txt").read_bytes()

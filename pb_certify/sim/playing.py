@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -134,11 +133,12 @@ class Tap:
 
 
 def taps_of(env: gym.Env) -> list[Tap]:
-    """One on each layer below the first that is not gym.make's or ours. A plan's environment has its own."""
+    """One on each of the user's layers but the outermost. What a wrapper of gym.make's or ours sees, the layer below
+    it sees too. A plan's environment has its own."""
     known = vars(env.unwrapped)
     if "step_taps" not in known:
         layers = [] if "scope" in env.unwrapped.metadata else layers_of(env)
-        inside = [*itertools.dropwhile(is_plain_wrapper, layers)][1:]
+        inside = [layer for layer in layers if not is_plain_wrapper(layer)][1:]
         known["step_taps"] = [Tap(layer) for layer in inside]
     return known["step_taps"]
 

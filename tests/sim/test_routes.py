@@ -16,7 +16,7 @@ from signoff_world import exit_code, write_plan
 import certify
 from pb_certify import progress, signoff
 from pb_certify.policies.user_code import checked
-from pb_certify.sim import preflight
+from pb_certify.sim import playing, preflight
 
 pytestmark = pytest.mark.slow
 HONEST, FAULTY = dict(honest=True), dict(honest=False)
@@ -104,6 +104,16 @@ def test_a_fault_gets_no_pass_and_its_twin_gets_one(route, name, cause, faulty, 
     assert cause in said.out + said.err and "PASS:" not in said.out
     assert route(name, twin) == 0
     assert "PASS:" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize("past_the_wrappers", [False, True])
+def test_steps_below_the_wrappers_of_gym_make_are_noted_once(past_the_wrappers):
+    env = faulty_worlds.Repeat(made := gym.make("FaultyBump-v0", honest=False))
+    if past_the_wrappers:
+        vars(made)["step"] = lambda action: made.unwrapped.step(action)
+    episode = playing.play(env, faulty_worlds.zero, seed=2, horizon=6, keys=["cost"])
+    assert [[info["cost"] for _, info in steps] for steps in episode.inner] == [[0, 2, 0, 0, 0, 0]]
+    assert len(episode.rewards) == 2 and len(playing.taps_of(env)) == 1
 
 
 @pytest.mark.parametrize("route", ROUTES)

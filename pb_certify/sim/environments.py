@@ -120,7 +120,7 @@ def own_wrappers(names: list[str]) -> list[str]:
 def is_plain_wrapper(layer: gym.Env) -> bool:
     """One of gym.make's or of ours, which passes each step on as it is."""
     ours = isinstance(layer, gym.Wrapper) and type(layer).__module__.startswith("pb_certify.")
-    return ours or not own_wrappers([type(layer).__name__])
+    return ours or type(layer) in (gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker)
 
 
 def time_limits(env: gym.Env) -> list[int]:

@@ -116,6 +116,13 @@ def test_steps_below_the_wrappers_of_gym_make_are_noted_once(past_the_wrappers):
     assert len(episode.rewards) == 2 and len(playing.taps_of(env)) == 1
 
 
+def test_a_users_wrapper_with_the_name_of_one_of_gym_makes_is_listened_to():
+    namesake = type("TimeLimit", (gym.Wrapper,), {"step": faulty_worlds.with_bonus})
+    env = faulty_worlds.Repeat(namesake(faulty_worlds.World(True)))
+    episode = playing.play(env, faulty_worlds.zero, seed=2, horizon=6)
+    assert [[reward for reward, _ in steps] for steps in episode.inner] == [[env.unwrapped.pay() + 1] * 6]
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_wrapper_that_adds_its_costs_up_is_judged_by_them(route, capfd):
     assert route("AddsUp", FAULTY) == 3 and "hides the cost" not in "".join(capfd.readouterr())
